@@ -24,7 +24,7 @@ MOST_GROWTH_MIB = 10
 
 def survive_kills(inputs, scenario, kills, chance):
     """A run that finishes between two kills is compared, and another is started."""
-    options = {"max_steps": 2 * kills + 4, "eval_steps": 5}
+    options = {"max_steps": 4 * kills + 4, "eval_steps": 5}
     whole = train(inputs, scenario, inputs / f"{scenario}-whole", **options).output_dir
     done = during_saves = runs = 0
     while done < kills:

@@ -1,7 +1,9 @@
 """Real processes that start at once, being forks of a server that has imported torch."""
 
 import gc
+import itertools
 import logging
+import math
 import multiprocessing
 import os
 import runpy
@@ -61,26 +63,30 @@ def wait_for(condition, alive):
         time.sleep(0.02)
 
 
-def _reporting_steps(pipe, *arguments, **options):
+def _dying(share, *arguments, **options):
+    """Counts the calls of its third step, save included, and dies after `share` of that many more."""
     logging.getLogger("tetherlm").setLevel(logging.ERROR)
-    train(*arguments, callback=lambda metrics: pipe.send(metrics["step"]), **options)
+    calls, steps, fatal_call = itertools.count(), itertools.count(1), math.inf
+
+    def watch(*_):
+        if next(calls) >= fatal_call:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def after_step(_):
+        nonlocal fatal_call
+        match next(steps):
+            case 2:  # The first save also writes the report, so it is no measure of the others.
+                sys.setprofile(watch)
+            case 3:
+                fatal_call = next(calls) * (1 + share)
+            case 4:
+                fatal_call = 0
+
+    train(*arguments, callback=after_step, **options)
 
 
 def kill_at_random(chance, *arguments, **options):
-    """Trains, and sends SIGKILL within two steps of its second. False if the run finished before that."""
-    reader, writer = FORKS.Pipe(duplex=False)
-    process = start(_reporting_steps, writer, *arguments, **options)
-    writer.close()
-    with reader:
-        try:
-            reader.recv()
-            first = time.monotonic()
-            reader.recv()
-            # Scaled by a whole step with its save, so that the kills spread alike on any machine.
-            time.sleep(chance.uniform(0, 2) * (time.monotonic() - first))
-            process.kill()
-        except EOFError:
-            pass
-        status = status_of(process)
+    """Trains, and sends SIGKILL at a random call in its fourth step. False if the run finished first."""
+    status = status_of(start(_dying, chance.random(), *arguments, **options))
     assert status in (0, -signal.SIGKILL)
     return status != 0

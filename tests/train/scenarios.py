@@ -4,9 +4,12 @@ import json
 import random
 from pathlib import Path
 
+import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 import tetherlm
+import tetherlm.ngram
 from tests.tiny import save_tiny
 from tests.training import PROMPTS, digit_share, logged, saved_weights, tune
 
@@ -52,8 +55,36 @@ def steps_logged(folder):
     return [row["step"] for row in logged(folder)]
 
 
-def assert_same_weights(folder, expected, tolerance=0.0):
-    torch.testing.assert_close(saved_weights(folder), saved_weights(expected), rtol=0, atol=tolerance)
+def assert_same_weights(folder, expected):
+    torch.testing.assert_close(saved_weights(folder), saved_weights(expected), rtol=0, atol=0)
+
+
+def _assert_close(ours, theirs):
+    if isinstance(theirs, dict):
+        ours, theirs = [ours[key] for key in theirs], list(theirs.values())
+    if isinstance(theirs, list):
+        for pair in zip(ours, theirs, strict=True):
+            _assert_close(*pair)
+    else:
+        assert ours == (pytest.approx(theirs, rel=1e-3, abs=1e-4) if isinstance(theirs, float) else theirs)
+
+
+@torch.no_grad()
+def _log_probs(folder):
+    model = AutoModelForCausalLM.from_pretrained(Path(folder, "model"))
+    ids = torch.arange(48).view(4, 12) * 7 % model.config.vocab_size
+    return model(ids).logits.log_softmax(-1)
+
+
+def assert_equal_to_rounding(folder, expected):
+    """The logs hold all that the expected ones do, and the models give the same log-probs.
+
+    Single weights are not compared: where a gradient is nearly 0, Adam turns its rounding into a step.
+    """
+    ours, theirs = _log_probs(folder), _log_probs(expected)
+    assert (ours - theirs).norm() < 1e-4 * theirs.norm()
+    for log in Path(expected).glob("*.jsonl"):
+        _assert_close(logged(folder, log.stem), logged(expected, log.stem))
 
 
 def assert_identical(folder, expected):

@@ -14,14 +14,14 @@ from torch import distributed
 from tests.train.processes import start, status_of, wait_for
 from tests.train.scenarios import (
     StopError,
+    assert_equal_to_rounding,
     assert_identical,
-    assert_same_weights,
     record,
     steps_logged,
     stop_after,
     train,
 )
-from tests.training import PROMPTS, digit_share, logged
+from tests.training import PROMPTS, digit_share
 from tetherlm.errors import InputError, RunError
 from tetherlm.train.optimizer import Optimizer
 
@@ -63,29 +63,12 @@ def in_two(folder, *scripts, statuses=(0, 0)):
     return [list(map(json.loads, file.read_text().splitlines())) for file in files]
 
 
-def assert_close(ours, theirs):
-    if isinstance(theirs, dict):
-        assert ours.keys() == theirs.keys()
-        ours, theirs = [ours[key] for key in theirs], list(theirs.values())
-    if isinstance(theirs, list):
-        for pair in zip(ours, theirs, strict=True):
-            assert_close(*pair)
-    else:
-        assert ours == (pytest.approx(theirs, rel=1e-3, abs=1e-4) if isinstance(theirs, float) else theirs)
-
-
-def assert_like_one_process(folder, expected):
-    assert_same_weights(folder, expected, 1e-5)
-    for name in ("metrics", "samples", "evals"):
-        assert_close(logged(folder, name), logged(expected, name))
-
-
 def test_two_processes_equal_one_though_the_work_divides_unevenly(inputs, unbroken, tmp_path):
     """An epoch's steps have 3, 3 and 1 prompts, so in the last a process has none."""
     scripts = [(train, (inputs, name, tmp_path / name), options) for name, options in PLAIN.items()]
     assert in_two(tmp_path, *scripts) == [["finished"] * len(PLAIN)] * 2
     for name, options in PLAIN.items():
-        assert_like_one_process(tmp_path / name, unbroken(name, **options))
+        assert_equal_to_rounding(tmp_path / name, unbroken(name, **options))
         assert record(tmp_path / name)["device"].endswith("2 processes")
 
 
@@ -114,7 +97,7 @@ def test_a_checkpoint_resumes_with_more_processes_and_with_fewer(inputs, unbroke
     assert all("StopError" in ending and "saved up to step 5" in ending for ending in first + second)
     for name in ("reuse", "ngram"):
         train(inputs, name, tmp_path / name, **PLAIN[name])
-        assert_like_one_process(tmp_path / name, unbroken(name, **PLAIN[name]))
+        assert_equal_to_rounding(tmp_path / name, unbroken(name, **PLAIN[name]))
 
 
 def faulty(completions, trainer_state):

@@ -12,8 +12,7 @@ from tests.train.scenarios import assert_identical, record, train
 @pytest.mark.parametrize("scenario", ["reuse", "ngram"])
 def test_kills_at_random_moments_change_nothing(inputs, unbroken, tmp_path, scenario):
     chance, options = random.Random(scenario), {"max_steps": 14, "save_steps": 1}
-    kills = sum(kill_at_random(chance, inputs, scenario, tmp_path, **options) for _ in range(4))
-    assert kills
+    assert all(kill_at_random(chance, inputs, scenario, tmp_path, **options) for _ in range(3))
     train(inputs, scenario, tmp_path, **options)
     assert_identical(tmp_path, unbroken(scenario, max_steps=14))
 

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 import tetherlm
 from tests.tiny import save_tiny, tiny_model
-from tests.training import logged, saved_weights, tune
+from tests.train.scenarios import assert_equal_to_rounding
+from tests.training import logged, tune
 from tetherlm import TetherError
 from tetherlm.errors import InputError
 from tetherlm.models.check import choose_route
@@ -104,14 +105,8 @@ def test_a_step_that_runs_out_is_retried_and_loses_nothing(tiny_folder, tmp_path
     monkeypatch.setattr(Engine, "sample", sample_few)
     monkeypatch.setattr(Update, "backward", fail_after_adding_a_gradient)
     tune(tiny_folder, tmp_path / "tight", reward=digit_share)
-    ample, tight = (logged(tmp_path / name, "samples") for name in ("ample", "tight"))
-    assert [row["completion_ids"] for row in tight] == [row["completion_ids"] for row in ample]
-    assert len(rewarded) == len(ample)
-    norms = [[row["grad_norm"] for row in logged(tmp_path / name)] for name in ("ample", "tight")]
-    assert norms[1] == pytest.approx(norms[0], rel=1e-4)
-    torch.testing.assert_close(
-        saved_weights(tmp_path / "tight"), saved_weights(tmp_path / "ample"), atol=1e-4, rtol=0
-    )
+    assert len(rewarded) == len(logged(tmp_path / "ample", "samples"))
+    assert_equal_to_rounding(tmp_path / "tight", tmp_path / "ample")
     record = json.loads((tmp_path / "tight" / "run.json").read_text())
     assert record["plan"]["rollout_rows"] <= 3
     assert any("Memory ran out in the update" in warning for warning in record["warnings"])

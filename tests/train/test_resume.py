@@ -1,10 +1,7 @@
 import json
 import shutil
-from pathlib import Path
 
 import pytest
-import torch
-from safetensors.torch import load_file
 
 import tetherlm
 from tests.corpus.conftest import cluster  # noqa: F401
@@ -21,10 +18,8 @@ from tests.train.scenarios import (
     stop_after,
     train,
 )
-from tests.training import PROMPTS, digit_share, logged, saved_weights, tune
+from tests.training import PROMPTS, digit_share, logged, tune
 from tetherlm.errors import InputError
-
-VERSION_1 = Path(__file__).parent / "fixtures" / "version-1"
 
 
 def stopped(inputs, scenario, folder, step, **changes):
@@ -160,17 +155,6 @@ def test_a_run_from_before_a_setting_existed_has_its_default(inputs, unbroken, t
     assert train(inputs, "ngram", run).metrics["step"] == STEPS
     with pytest.raises(InputError, match=r"max_grad_norm was 1\.0, and is now 2\.0"):
         train(inputs, "ngram", run, max_grad_norm=2)
-
-
-def test_a_stored_version_1_run_resumes_in_the_middle_of_a_rollout(tmp_path):
-    run = shutil.copytree(VERSION_1 / "run", tmp_path / "run")
-    options = json.loads((VERSION_1 / "options.json").read_text())
-    taken = []
-    tetherlm.train_grpo(model=VERSION_1 / "model", output_dir=run, callback=taken.append, **options)
-    assert [metrics["step"] for metrics in taken] == [4, 5, 6]
-    assert steps_logged(run) == [1, 2, 3, 4, 5, 6]
-    expected = load_file(VERSION_1 / "finished.safetensors")
-    torch.testing.assert_close(saved_weights(run), expected, rtol=0, atol=1e-4)
 
 
 def test_no_password_reaches_the_folder_or_the_terminal(inputs, cluster, tmp_path, capsys):  # noqa: F811

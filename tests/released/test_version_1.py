@@ -1,0 +1,40 @@
+"""What the release at commit 6d1fbbb stored still opens, and its stopped runs end as they did there."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from transformers import AutoTokenizer
+
+import tetherlm
+from tests.released.write import RUNS, STOPPED_AT, TEXT, train
+from tests.train.scenarios import assert_equal_to_rounding
+from tetherlm.cli.main import main
+
+
+@pytest.fixture(autouse=True)
+def in_a_copy(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("version-1"), tmp_path / "copy"))
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_stopped_run_resumes(name):
+    taken = []
+    train(name, f"stopped/{name}", lambda metrics: taken.append(metrics["step"]))
+    assert taken == list(range(STOPPED_AT + 1, 7))
+    assert_equal_to_rounding(f"stopped/{name}", f"finished/{name}")
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_finished_run_is_known_as_such_and_has_a_report(name):
+    assert train(name, f"finished/{name}", pytest.fail).metrics["step"] == 6
+    assert main(["report", f"finished/{name}"]) == 0
+    assert len(tetherlm.generate(f"finished/{name}/model", "a", max_completion_length=2)) == 1
+
+
+def test_the_corpus_opens_whole():
+    with tetherlm.open_corpus("corpus") as corpus:
+        assert corpus.verify()
+        [(contexts, labels)] = corpus.windows(len(corpus) - 1).in_order(1)
+        assert (corpus.decode(contexts[0]), labels[0]) == (TEXT, corpus.end_id)
+        assert AutoTokenizer.from_pretrained("finished/ngram/model").encode(TEXT) == corpus.encode(TEXT)
