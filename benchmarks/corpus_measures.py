@@ -14,7 +14,7 @@ import numpy as np
 
 from tetherlm.corpus.corpus import open_corpus
 from tetherlm.corpus.ingest import ingest
-from tetherlm.corpus.location import is_address
+from tetherlm.readers.addresses import is_address
 
 
 @dataclass

@@ -24,7 +24,7 @@ import torch
 from step_trainers import in_tetherlm, in_trl
 from step_workloads import WORKLOADS, Workload, floor, machine_limits, save_model
 
-from tetherlm.train import gauges
+from tetherlm.memory import gauges
 
 
 def peers(workload: Workload, with_defaults: bool) -> dict[str, tuple[int, dict]]:

@@ -10,7 +10,7 @@ import trl
 from datasets import Dataset
 from transformers import PrinterCallback
 
-from tests.train import enumerable
+from tests import enumerable
 from tetherlm.ops.loss import Objective
 
 CHOICES = ("k1-reward", "k3-ratio-loss", "k3-loss", "k3-reward")

@@ -14,7 +14,7 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
-from tetherlm.corpus.prompts import load_prompts
+from tetherlm.prompts.prompt_set import load_prompts
 from tetherlm.settings import TaskOptions
 
 

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import psutil
 
-from tests.train.processes import kill_at_random, start, status_of
-from tests.train.scenarios import assert_identical, make_inputs, record, train
+from tests.processes import kill_at_random, start, status_of
+from tests.scenarios import assert_identical, make_inputs, record, train
 
 # The share of the kills that each gets.
 KILLED = {"reuse": 0.4, "lora": 0.2, "ngram": 0.2, "llama": 0.2}

@@ -1,9 +1,14 @@
 import importlib
 import os
+import secrets
+from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from tests.corpus.cluster import Cluster, server_programs
 
 # Test models are tiny, and the suite runs one worker a core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -34,3 +39,43 @@ def tiny_folder(tmp_path_factory):
     from tests.tiny import save_tiny
 
     return save_tiny(tmp_path_factory.mktemp("tiny"))
+
+
+@cache
+def _unbroken(inputs, scenario, **changes):
+    from tests.scenarios import train
+
+    return train(inputs, scenario, inputs / "-".join(map(str, [scenario, *changes.values()])), **changes)
+
+
+@pytest.fixture(scope="session")
+def inputs(tmp_path_factory):
+    from tests.scenarios import make_inputs
+
+    return make_inputs(tmp_path_factory.mktemp("scenario-inputs"))
+
+
+@pytest.fixture
+def unbroken(inputs):
+    """A scenario's unbroken run is made once in a test process, for all the tests that compare with it."""
+    return lambda scenario, **changes: _unbroken(inputs, scenario, **changes).output_dir
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    if server_programs() is None or find_spec("psycopg") is None:
+        reason = "no PostgreSQL server (install the postgresql package) or no psycopg"
+        (pytest.fail if os.environ.get("TETHERLM_REQUIRE_SERVICES") == "1" else pytest.skip)(reason)
+    with Cluster() as running:
+        yield running
+
+
+@pytest.fixture
+def postgres_store(cluster):
+    return f"{cluster.url}#{secrets.token_hex(4)}"
+
+
+@pytest.fixture(params=["folder", "postgres"])
+def store(request, tmp_path):
+    """An unused store, on each back end in turn."""
+    return str(tmp_path / "store") if request.param == "folder" else request.getfixturevalue("postgres_store")

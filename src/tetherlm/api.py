@@ -5,12 +5,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from tetherlm.cli import jobs, summaries
-from tetherlm.cli.terminal import show
 from tetherlm.corpus.corpus import Corpus, open_corpus
+from tetherlm.jobs import launch, summaries
+from tetherlm.progress import Callback
 from tetherlm.settings import EvalSettings, GenerateSettings, GrpoSettings, IngestSettings, PretrainSettings
-from tetherlm.train.progress import Callback
-from tetherlm.train.result import DryRun, RunResult
+from tetherlm.text import show
+from tetherlm.training.result import DryRun, RunResult
 
 __all__ = ["evaluate", "generate", "ingest", "open_corpus", "pretrain", "train_grpo"]
 
@@ -22,7 +22,7 @@ def train_grpo(*, tokenizer: Any = None, callback: Callback | None = None, **opt
     a `datasets.Dataset`, and a reward a function. `callback` gets each step's line of metrics.
     """
     settings = GrpoSettings.parse(options)
-    return _returned(jobs.grpo(settings, tokenizer, callback), settings.output_dir)
+    return _returned(launch.grpo(settings, tokenizer, callback), settings.output_dir)
 
 
 def pretrain(*, callback: Callback | None = None, **options: Any) -> RunResult:
@@ -32,18 +32,18 @@ def pretrain(*, callback: Callback | None = None, **options: Any) -> RunResult:
     """
     loaded = _take_loaded_tokenizer(options)
     settings = PretrainSettings.parse(options)
-    return _returned(jobs.pretrain(settings, loaded.get("tokenizer"), callback), settings.output_dir)
+    return _returned(launch.pretrain(settings, loaded.get("tokenizer"), callback), settings.output_dir)
 
 
 def evaluate(*, tokenizer: Any = None, **options: Any) -> dict[str, Any]:
     """Measure `model` on `prompts` by `reward`. Returns what `tetherlm eval --json` prints."""
-    return jobs.evaluate(EvalSettings.parse(options), tokenizer)
+    return launch.evaluate(EvalSettings.parse(options), tokenizer)
 
 
 def generate(model: Any, prompt: Any = "", *, tokenizer: Any = None, **options: Any) -> list[str]:
     """`num_generations` completions of a text or of a list of messages."""
     settings = GenerateSettings.parse({"model": model, "prompt": prompt, **options})
-    return [row["completion"] for row in jobs.generate(settings, tokenizer)]
+    return [row["completion"] for row in launch.generate(settings, tokenizer)]
 
 
 def ingest(
@@ -53,7 +53,7 @@ def ingest(
     loaded = _take_loaded_tokenizer(options)
     is_several = isinstance(files, Iterable) and not isinstance(files, str)
     named = {"files": list(files) if is_several else files} | ({} if store is None else {"store": store})
-    return jobs.ingest(IngestSettings.parse(named | options), texts=texts, **loaded)
+    return launch.ingest(IngestSettings.parse(named | options), texts=texts, **loaded)
 
 
 def _take_loaded_tokenizer(options: dict[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.tiny import save_tiny, tiny_model, tiny_tokenizer
-from tests.training import PROMPTS, logged
+from tests.tuning import PROMPTS, logged
 from tetherlm.cli.flags import parse_flags
 from tetherlm.cli.main import COMMANDS, main
 from tetherlm.settings import GrpoSettings, flag

@@ -6,9 +6,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.tiny import save_tiny, tiny_model, tiny_tokenizer
+from tetherlm.distributed.devices import choose_device, choose_dtype
 from tetherlm.errors import InputError
 from tetherlm.models.adapters import add_lora
-from tetherlm.models.devices import choose_device, choose_dtype
 from tetherlm.models.source import ModelSource
 
 

@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 import tetherlm
 from tests.released.write import RUNS, STOPPED_AT, TEXT, train
-from tests.train.scenarios import assert_equal_to_rounding
+from tests.scenarios import assert_equal_to_rounding
 from tetherlm.cli.main import main
 
 

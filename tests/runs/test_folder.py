@@ -15,6 +15,7 @@ from safetensors.numpy import load_file, save_file
 
 from tests.runs.made_up import contents, weights
 from tetherlm.errors import InputError, RunError
+from tetherlm.report import write_report
 from tetherlm.runs import strict_json
 from tetherlm.runs.folder import RunFolder
 
@@ -205,7 +206,6 @@ def test_read_only_takes_no_lock_and_writes_nothing(run, tmp_path):
                 take_steps(folder, [7], save=[7])
                 folder.update(status="finished")
                 folder.save_model(weights(b"other"))
-                folder.write_report()
         assert contents(tmp_path) == before
         assert list(tmp_path.iterdir()) == [run]
 
@@ -253,9 +253,6 @@ def test_a_full_disk_spoils_no_checkpoint_model_or_record(run, caplog):
         ):
             with pytest.raises(RunError, match=r"File too large.*same command"), files_limited_to(4000):
                 attempt()
-        with files_limited_to(4000):
-            folder.write_report()
-        assert "report was not refreshed" in caplog.text
         assert contents(run) == before
 
 
@@ -309,7 +306,7 @@ def test_a_version_1_folder_resumes(tmp_path):
         assert load_file(checkpoint.path / "model.safetensors")["w"].tolist() == [1, 2]
         assert logged_steps(run) == [1, 2, 3]
         folder.start(checkpoint)
-        folder.write_report()
+    write_report([run])
     assert logged_steps(run) == [1, 2]
     assert "from 0.25 to 0.5" in (run / "report.html").read_text()
 
@@ -329,7 +326,7 @@ def test_newer_formats_are_refused(run, monkeypatch):
 
 def test_nothing_here_imports_torch(run):
     script = (
-        "import sys; from tetherlm.runs import folder, report, trackers\n"
+        "import sys; from tetherlm import report; from tetherlm.runs import folder, trackers\n"
         "with folder.RunFolder(sys.argv[1], 'grpo', overwrite=False) as f:\n"
         "    trackers.Trackers(['tensorboard'], f, {}, 1).close(); report.write_report([f.path])\n"
         "sys.exit('torch' in sys.modules)"

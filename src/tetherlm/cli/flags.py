@@ -9,8 +9,8 @@ from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
 
 import tyro
 
-from tetherlm.corpus.readers.config import read_toml
 from tetherlm.errors import InputError
+from tetherlm.readers.config import read_toml
 from tetherlm.settings import GrpoSettings, Settings, flag
 
 log = logging.getLogger(__name__)

@@ -1,6 +1,7 @@
 """The `tetherlm` command."""
 
 import difflib
+import json
 import os
 import sys
 from collections.abc import Callable
@@ -9,13 +10,13 @@ from typing import Any, NamedTuple
 
 import tetherlm
 from tetherlm import settings as options
-from tetherlm.cli import jobs, summaries
 from tetherlm.cli.flags import parse_flags
-from tetherlm.cli.terminal import show, show_json
 from tetherlm.corpus.corpus import open_corpus
 from tetherlm.errors import InputError, TetherError
-from tetherlm.runs.report import write_report
-from tetherlm.runs.report.wording import visible
+from tetherlm.jobs import launch, summaries
+from tetherlm.report import write_report
+from tetherlm.runs import strict_json
+from tetherlm.text import show, visible
 
 
 class Command(NamedTuple):
@@ -27,12 +28,12 @@ class Command(NamedTuple):
 
 
 def _generate(settings: options.GenerateSettings) -> str:
-    texts = [row["completion"] for row in jobs.generate(settings)]
+    texts = [row["completion"] for row in launch.generate(settings)]
     return ("\n---\n" if any("\n" in text for text in texts) else "\n").join(texts)
 
 
 def _ingest(settings: options.IngestSettings) -> str:
-    with jobs.ingest(settings) as corpus:
+    with launch.ingest(settings) as corpus:
         return summaries.of_corpus(corpus)
 
 
@@ -43,24 +44,26 @@ def _inspect(settings: options.InspectSettings) -> str:
 
 
 def _merge(settings: options.MergeSettings) -> str:
-    from tetherlm.train.merge import merge
+    from tetherlm.jobs.merge import merge
 
     return str(merge(settings))
 
 
 COMMANDS = {
-    "grpo": Command(options.GrpoSettings, lambda settings: summaries.of_run(jobs.grpo(settings))),
+    "grpo": Command(options.GrpoSettings, lambda settings: summaries.of_run(launch.grpo(settings))),
     "eval": Command(
         options.EvalSettings,
-        lambda settings: summaries.of_evaluation(jobs.evaluate(settings)),
-        lambda settings: [jobs.evaluate(settings)],
+        lambda settings: summaries.of_evaluation(launch.evaluate(settings)),
+        lambda settings: [launch.evaluate(settings)],
     ),
-    "generate": Command(options.GenerateSettings, _generate, jobs.generate),
+    "generate": Command(options.GenerateSettings, _generate, launch.generate),
     "report": Command(
         options.ReportSettings, lambda settings: str(write_report(settings.runs, settings.output))
     ),
     "merge": Command(options.MergeSettings, _merge),
-    "pretrain": Command(options.PretrainSettings, lambda settings: summaries.of_run(jobs.pretrain(settings))),
+    "pretrain": Command(
+        options.PretrainSettings, lambda settings: summaries.of_run(launch.pretrain(settings))
+    ),
     "ingest": Command(options.IngestSettings, _ingest),
     "inspect": Command(options.InspectSettings, _inspect),
 }
@@ -97,7 +100,7 @@ def _run(arguments: list[str]) -> None:
         with redirect_stdout(sys.stderr):  # What a reward prints must not reach the script that reads this.
             rows = command.run_for_json(settings)
         for row in rows:
-            show_json(row)
+            print(json.dumps(strict_json.as_stored(row)), flush=True)
         return
     text = command.run(settings)
     if os.environ.get("RANK", "0") == "0":

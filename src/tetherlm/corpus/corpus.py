@@ -12,13 +12,13 @@ import numpy as np
 
 from tetherlm.corpus.arrays import StoredArray
 from tetherlm.corpus.folder import MANIFEST, FolderStore
-from tetherlm.corpus.location import is_address, is_other_address
 from tetherlm.corpus.manifest import FORMAT_VERSION
 from tetherlm.corpus.records import Records
 from tetherlm.corpus.store import Snapshot, Store
 from tetherlm.corpus.tokenizers import CharTokenizer, Tokenizer, WordTokenizer
 from tetherlm.corpus.windows import Windows
 from tetherlm.errors import InputError, missing_extra
+from tetherlm.readers.addresses import is_address, is_other_address
 
 StoreName = str | os.PathLike[str]
 

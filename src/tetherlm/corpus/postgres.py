@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from tetherlm.corpus.location import Address
 from tetherlm.corpus.manifest import Manifest, damaged
 from tetherlm.corpus.postgres_session import ConnectionLost, Session
 from tetherlm.errors import InputError, StoreError
+from tetherlm.readers.addresses import Address
 
 logger = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ from typing import Any
 import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
-from tetherlm.corpus.location import Address
 from tetherlm.errors import InputError, StoreError
+from tetherlm.readers.addresses import Address
 
 ANSWER_SECONDS = 120.0
 # The address may set any of these itself.

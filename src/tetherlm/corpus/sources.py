@@ -10,8 +10,8 @@ from typing import Any
 
 from tetherlm.corpus.documents import BATCH_CHARACTERS
 from tetherlm.corpus.folder import is_store_file
-from tetherlm.corpus.readers import Input, expand_paths, open_input
 from tetherlm.errors import InputError
+from tetherlm.readers import Input, expand_paths, open_input
 
 logger = logging.getLogger(__name__)
 

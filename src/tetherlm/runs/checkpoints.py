@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from tetherlm import files
 from tetherlm.errors import RunError
-from tetherlm.runs import atomic
 from tetherlm.runs.logs import Mark
 from tetherlm.runs.record import refuse_newer
 
@@ -42,17 +42,17 @@ def save(
 ) -> None:
     def write_with_manifest(folder: Path) -> None:
         write(folder)
-        files = sorted(path for path in folder.rglob("*") if path.is_file())
+        paths = sorted(path for path in folder.rglob("*") if path.is_file())
         manifest = {
             "format_version": FORMAT_VERSION,
             "step": step,
             "state": state,
             "logs": log_marks,
-            "files": {path.relative_to(folder).as_posix(): _describe(path) for path in files},
+            "files": {path.relative_to(folder).as_posix(): _describe(path) for path in paths},
         }
         (folder / MANIFEST).write_text(json.dumps({**manifest, "crc32": _checksum(manifest)}, indent=2))
 
-    atomic.write_folder(run / FOLDER / f"step-{step:08d}", write_with_manifest)
+    files.write_folder(run / FOLDER / f"step-{step:08d}", write_with_manifest)
     for _, path in _newest_first(run)[KEPT:]:
         _discard(path)
 
@@ -82,7 +82,7 @@ def latest(run: Path) -> Checkpoint | None:
 def clear_after(run: Path, last_step: int) -> None:
     """Delete unfinished saves, and the checkpoints of steps that will be taken again."""
     for path in list((run / FOLDER).glob(".*step-*.partial")):
-        atomic.remove(path)
+        files.remove(path)
     for step, path in _newest_first(run):
         if step > last_step:
             _discard(path)
@@ -95,7 +95,7 @@ def _newest_first(run: Path) -> list[tuple[int, Path]]:
 
 def _discard(path: Path) -> None:
     # Renamed first, so that a kill never leaves half a checkpoint under a whole one's name.
-    atomic.remove(path.rename(atomic.partial(path)))
+    files.remove(path.rename(files.partial(path)))
 
 
 def _load(step: int, path: Path) -> Checkpoint:

@@ -1,7 +1,6 @@
 """A run's output folder, as the training loops use it."""
 
 import errno
-import logging
 import os
 import re
 import uuid
@@ -10,20 +9,20 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from tetherlm import files
 from tetherlm.errors import InputError, RunError
-from tetherlm.runs import atomic, changes, checkpoints, lock, logs, record, report
+from tetherlm.runs import changes, checkpoints, lock, logs, record
 from tetherlm.runs.checkpoints import Checkpoint
 from tetherlm.runs.strict_json import as_stored
 
 __all__ = ["Checkpoint", "RunFolder"]
 
-logger = logging.getLogger(__name__)
-
 MODEL = "model"
+REPORT = "report.html"
 # All that `overwrite` may delete. Anything else in a run's folder is the user's.
-_OWN = (checkpoints.FOLDER, MODEL, report.NAME, "tensorboard", "wandb", *(f"{n}.jsonl" for n in logs.NAMES))
+_OWN = (checkpoints.FOLDER, MODEL, REPORT, "tensorboard", "wandb", *(f"{n}.jsonl" for n in logs.NAMES))
 # A folder with only these in it counts as empty.
-_INCIDENTAL = {lock.NAME, atomic.partial(Path(record.NAME)).name, ".DS_Store", "lost+found"}
+_INCIDENTAL = {lock.NAME, files.partial(Path(record.NAME)).name, ".DS_Store", "lost+found"}
 # The status while an old run's files are deleted: after a kill then, the folder holds no run.
 _CLEARING = "clearing"
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
@@ -109,7 +108,7 @@ class RunFolder:
                 self._clear()
             for leftover in list(self.path.glob(".*.partial")):
                 if leftover.name.startswith(tuple(f".{name}." for name in _OWN)):
-                    atomic.remove(leftover)
+                    files.remove(leftover)
             checkpoints.clear_after(self.path, checkpoint.step if checkpoint else -1)
             self.record = self.record or {"kind": self.kind, "id": uuid.uuid4().hex}
             # The record comes before any log, since it is what marks the folder as ours.
@@ -152,15 +151,7 @@ class RunFolder:
         """Replace model/ with the files that `write` puts in the folder given to it."""
         if not self.read_only:
             with self._disk_errors("save the model"):
-                atomic.write_folder(self.path / MODEL, write)
-
-    def write_report(self) -> None:
-        if self.read_only:
-            return
-        try:
-            report.write_report([self.path])
-        except Exception as error:  # No page is worth a run.
-            logger.warning("The report was not refreshed: %s", error)
+                files.write_folder(self.path / MODEL, write)
 
     def _inspect(self) -> dict[str, Any] | None:
         """The record of the run that is here, or None if the folder is free. Anything else is refused."""
@@ -185,8 +176,8 @@ class RunFolder:
     def _clear(self) -> None:
         record.write(self.path, {"kind": self.kind, "status": _CLEARING})
         for name in _OWN:
-            atomic.remove(self.path / name)
-        atomic.remove(atomic.replaced(self.path / MODEL))
+            files.remove(self.path / name)
+        files.remove(files.replaced(self.path / MODEL))
         self._must_clear = False
 
     @contextmanager

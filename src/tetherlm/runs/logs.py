@@ -11,7 +11,8 @@ from io import FileIO
 from pathlib import Path
 from typing import Any, Literal
 
-from tetherlm.runs import atomic, strict_json
+from tetherlm import files
+from tetherlm.runs import strict_json
 
 logger = logging.getLogger(__name__)
 
@@ -69,7 +70,7 @@ class Logs:
         for name in NAMES:
             path = log_path(self._folder, name)
             if path.exists():
-                atomic.sync(path)
+                files.sync(path)
                 marks[name] = _mark(path, path.stat().st_size)
         return marks
 

@@ -4,8 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
+from tetherlm import files
 from tetherlm.errors import InputError
-from tetherlm.runs import atomic, strict_json
+from tetherlm.runs import strict_json
 
 NAME = "run.json"
 FORMAT = "tetherlm-run"
@@ -33,7 +34,7 @@ def read(folder: Path) -> dict[str, Any] | None:
 def write(folder: Path, fields: dict[str, Any]) -> dict[str, Any]:
     """Replace the folder's record, and return it as stored."""
     content = strict_json.encode({"format": FORMAT, "format_version": FORMAT_VERSION, **fields}, indent=2)
-    atomic.write_file(folder / NAME, content)
+    files.write_file(folder / NAME, content)
     return json.loads(content)
 
 

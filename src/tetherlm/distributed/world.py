@@ -1,0 +1,144 @@
+"""The processes of one job, as torchrun starts them. With one process, nothing is exchanged."""
+
+import atexit
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+import torch
+from torch import Tensor, distributed
+
+from tetherlm.distributed.devices import choose_device
+from tetherlm.distributed.interrupts import Interrupts
+from tetherlm.errors import InputError, Interrupted, RunError, TetherError
+
+T = TypeVar("T")
+S = TypeVar("S", bound=Sequence[Any])
+
+# Gloo waits for the slowest process's work, and notices a dead one at once. NCCL may notice nothing, but is
+# used only just after all have met.
+_TIMEOUTS = {"gloo": timedelta(hours=2), "nccl": timedelta(minutes=10)}
+_PIECE = 2**24
+
+
+class _Outcome(NamedTuple):
+    value: Any = None
+    error: TetherError | None = None
+    signal: int | None = None
+
+
+class World:
+    """`host_group` carries objects and CPU tensors, and `device_group` the tensors on `device`."""
+
+    def __init__(self, device: torch.device, host_group: Any = None, device_group: Any = None) -> None:
+        self.device, self._host_group, self.device_group = device, host_group, device_group
+        self.rank: int = 0 if host_group is None else host_group.rank()
+        self.size: int = 1 if host_group is None else host_group.size()
+        self.interrupts = Interrupts()
+        self._shared_error: BaseException | None = None
+
+    def share(self, items: S) -> S:
+        """This process's stretch of `items`. It may be empty."""
+        start, end = (-(-rank * len(items) // self.size) for rank in (self.rank, self.rank + 1))
+        return items[start:end]  # type: ignore[return-value]
+
+    def gather(self, work: Callable[[], T], *, interruptible: bool = True) -> list[T]:
+        """Every process's result of `work`, by rank. If it fails or is interrupted in one, it is in all."""
+        error: BaseException | None = None
+        try:
+            own = _Outcome(self.interrupts.allowed(work) if interruptible else work())
+        except BaseException as raised:
+            if self.size == 1:
+                raise
+            error = raised
+            told = raised if isinstance(raised, TetherError) else RunError(f"Process {self.rank}: {raised!r}")
+            own = _Outcome(None, told, self.interrupts.received if interruptible else None)
+        outcomes = [own] * self.size
+        if self.size > 1:
+            with self.exchanging():
+                distributed.all_gather_object(outcomes, own, self._host_group)
+        if number := next((outcome.signal for outcome in outcomes if outcome.signal), None):
+            self.fail_together(Interrupted(number))
+        if error := error or next((outcome.error for outcome in outcomes if outcome.error), None):
+            self.fail_together(error)
+        return [outcome.value for outcome in outcomes]
+
+    def fail_together(self, error: BaseException) -> NoReturn:
+        """Raises an error that every process raises at this same point."""
+        self._shared_error = error
+        raise error
+
+    def in_step_after(self, error: BaseException) -> bool:
+        """Whether the processes can still work together, to save a checkpoint."""
+        return self.size == 1 or error is self._shared_error
+
+    def add_up(self, values: Tensor) -> None:
+        """Replaces the flat `values` with their sum over the processes."""
+        for piece in values.split(_PIECE) if self.size > 1 else ():
+            with self.exchanging():
+                distributed.all_reduce(piece, group=self.device_group)
+
+    def to_first(self, values: Tensor | None, like: Tensor, owner: int) -> Tensor | None:
+        """The `values` that process `owner` holds, for process 0."""
+        with self.exchanging():
+            if owner and self.rank == owner and values is not None:
+                distributed.send(values.cpu(), 0, self._host_group)
+            elif owner and self.rank == 0:
+                values = torch.empty_like(like, device="cpu")
+                distributed.recv(values, owner, self._host_group)
+        return values if self.rank == 0 else None
+
+    @contextmanager
+    def exchanging(self) -> Iterator[None]:
+        """Explains the errors of a call that needs the other processes."""
+        try:
+            yield
+        except RuntimeError as error:
+            if self.size == 1 or isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise RunError(
+                f"Lost contact with another process of this job ({_first_line(error)}). Its own output has "
+                "the cause; if there is none, it was killed, perhaps for lack of memory."
+            ) from error
+
+
+@contextmanager
+def join_world(device_name: str) -> Iterator[World]:
+    if ":" in device_name and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
+        raise InputError(
+            f"device (--device) is {device_name!r}, but each process needs a GPU of its own. Drop it, and "
+            "choose the GPUs with CUDA_VISIBLE_DEVICES."
+        )
+    device = choose_device(device_name, int(os.environ.get("LOCAL_RANK", 0)))
+    with ExitStack() as stack:
+        try:
+            groups = _new_groups(device, stack) if _connect() > 1 else []
+        except (RuntimeError, ValueError) as error:
+            raise RunError(
+                f"Could not join the other processes of this job ({_first_line(error)}). Start them all with "
+                "torchrun, or unset WORLD_SIZE to run alone."
+            ) from error
+        yield World(device, *groups)
+
+
+def _connect() -> int:
+    """The number of processes. The default group lasts until exit, since a second one can meet stale keys."""
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not distributed.is_initialized():
+        distributed.init_process_group("gloo", timeout=_TIMEOUTS["gloo"])
+        atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
+    return distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1
+
+
+def _new_groups(device: torch.device, stack: ExitStack) -> list[Any]:
+    """For the host and for the device. They are our own, whatever kind of default group a script has made."""
+    groups = []
+    for backend in ("gloo", "nccl") if device.type == "cuda" else ("gloo",):
+        groups.append(distributed.new_group(backend=backend, timeout=_TIMEOUTS[backend]))
+        stack.callback(distributed.destroy_process_group, groups[-1])
+    return [groups[0], groups[-1]]
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0][:200]

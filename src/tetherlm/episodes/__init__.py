@@ -1,0 +1,1 @@
+"""Prompts to played and rewarded episodes."""

@@ -1,0 +1,1 @@
+"""`tetherlm eval`, and the evaluations of a GRPO run."""

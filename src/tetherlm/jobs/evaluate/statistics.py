@@ -1,0 +1,105 @@
+"""An evaluation's statistics, in memory that does not grow with the prompts."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from tetherlm.episodes.groups import SampledGroup
+from tetherlm.jobs.grpo.metrics import mean_of
+
+_EXAMPLES = 8
+
+
+@dataclass
+class Mean:
+    """By Welford's method. None is left out."""
+
+    count: int = 0
+    total: float = 0.0
+    squares: float = 0.0
+
+    def add(self, value: float | None) -> None:
+        if value is not None:
+            surprise = value - (self.value or 0.0)
+            self.count, self.total = self.count + 1, self.total + value
+            self.squares += surprise * (value - self.total / self.count)
+
+    @property
+    def value(self) -> float | None:
+        return self.total / self.count if self.count else None
+
+    def interval(self) -> list[float] | None:
+        """Student's, at 95%."""
+        if self.count < 2:
+            return None
+        half = t_quantile(self.count - 1) * math.sqrt(self.squares / (self.count - 1) / self.count)
+        return [self.total / self.count - half, self.total / self.count + half]
+
+
+def t_quantile(degrees: int) -> float:
+    """At 0.975, within 0.1%: from a table, then by its expansion in 1 / degrees."""
+    if degrees <= 4:
+        return (12.706, 4.303, 3.182, 2.776)[degrees - 1]
+    terms = 1.959964, 2.372272, 2.822499, 2.555851, 1.589534
+    return sum(term / degrees**power for power, term in enumerate(terms))
+
+
+def pass_at_k(samples: int, passed: int, k: int) -> float:
+    """The chance that k of these samples, drawn without replacement, hold one that passed."""
+    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
+
+
+class Tally:
+    """A prompt's completions are not independent, so each prompt counts once, by its mean."""
+
+    def __init__(self) -> None:
+        self.prompts = 0
+        self.examples: list[dict[str, Any]] = []
+        self._reward = Mean()
+        self._rewards: dict[str, Mean] = defaultdict(Mean)
+        self._others: dict[str, Mean] = defaultdict(Mean)
+        self._passes: dict[int, Mean] = defaultdict(Mean)
+        self._passes_or_fails = self._within_0_and_1 = True
+
+    def add(self, groups: list[SampledGroup]) -> None:
+        for group in groups:
+            samples, first = group.samples, group.samples[0]
+            self.prompts += 1
+            self._reward.add(mean_of(one.reward for one in samples))
+            for name in first.rewards:
+                self._rewards[name].add(mean_of(one.rewards[name] for one in samples))
+            self._others["completion_length"].add(mean_of(len(one.ids) for one in samples))
+            self._others["truncated_share"].add(mean_of(not one.finished for one in samples))
+            self._others["unscored_share"].add(mean_of(one.reward is None for one in samples))
+            self._within_0_and_1 &= all(one.reward in (0, 1, None) for one in samples)
+            self._add_passes([next(iter(one.rewards.values())) for one in samples])
+            if len(self.examples) < _EXAMPLES:
+                self.examples.append(
+                    {
+                        "row": group.row,
+                        "prompt": group.prompt,
+                        "completion": first.text,
+                        "reward": first.reward,
+                    }
+                )
+
+    def summary(self) -> dict[str, Any]:
+        interval = self._reward.interval()
+        if interval and self._within_0_and_1:
+            interval = [max(0.0, interval[0]), min(1.0, interval[1])]
+        rewards = {name: mean.value for name, mean in self._rewards.items()}
+        others = {name: mean.value for name, mean in self._others.items()}
+        return {"reward": self._reward.value, "interval": interval, "rewards": rewards, **others}
+
+    def pass_at_k(self) -> dict[str, float | None] | None:
+        """By the first reward, if it only ever gave 0 or 1."""
+        chances = {str(k): mean.value for k, mean in sorted(self._passes.items())}
+        return chances if chances and self._passes_or_fails else None
+
+    def _add_passes(self, scores: list[float | None]) -> None:
+        self._passes_or_fails &= all(score in (0, 1, None) for score in scores)
+        scored = len(scores) - scores.count(None)
+        for k in {len(scores), *(2**power for power in range(len(scores).bit_length()))}:
+            if k <= scored:
+                self._passes[k].add(pass_at_k(scored, scores.count(1), k))

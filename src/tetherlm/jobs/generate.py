@@ -1,0 +1,73 @@
+"""Continuing one prompt."""
+
+import logging
+from typing import Any
+
+from tetherlm.distributed.devices import choose_device
+from tetherlm.episodes.task import prompt_problem
+from tetherlm.errors import InputError
+from tetherlm.models.chat import PromptEncoder
+from tetherlm.models.check import choose_route
+from tetherlm.models.loading import load_for_use
+from tetherlm.models.source import ModelSource
+from tetherlm.ops.sampling import sample_key
+from tetherlm.progress import Progress
+from tetherlm.readers.messages import Message
+from tetherlm.rollout.engine import Engine
+from tetherlm.rollout.request import Request, Sampling
+from tetherlm.settings import GenerateSettings
+
+log = logging.getLogger(__name__)
+
+_ROWS = 64
+_UNKNOWN_WORDS_NAMED = 20
+
+
+def generate(settings: GenerateSettings, tokenizer: Any, progress: Progress) -> list[dict[str, Any]]:
+    device = choose_device(settings.device)
+    source = ModelSource(settings.model, tokenizer, settings.trust_remote_code)
+    prompt = _encode(settings.prompt, settings, source)
+    length = settings.max_completion_length
+    if source.limit and "max_completion_length" not in settings.model_fields_set:
+        length = max(1, min(length, source.limit - len(prompt)))
+    if problem := prompt_problem(prompt, source, length):
+        raise InputError(problem[0].upper() + problem[1:])
+
+    progress("Generating")
+    with load_for_use(source, settings, device) as model:
+        choose_route(model, len(prompt) + length, compiling=False)
+        ends = tuple(model.end_ids(source.tokenizer))
+        sampling = Sampling(length, ends, settings.temperature, settings.top_k, settings.top_p)
+        keys = [sample_key(settings.seed, "generate", index) for index in range(settings.num_generations)]
+        completions = Engine(model, len(prompt)).sample([Request(prompt, keys)], sampling, _ROWS, 1)[0]
+    return [
+        {
+            "completion": source.tokenizer.decode(ids, skip_special_tokens=True),
+            "completion_ids": ids,
+            "finished": finished,
+            "logprob": sum(logps),
+        }
+        for ids, logps, finished in completions
+    ]
+
+
+def _encode(prompt: str | list[Message], settings: GenerateSettings, source: ModelSource) -> list[int]:
+    tokenizer = source.tokenizer
+    is_messages = isinstance(prompt, list) and all(isinstance(one, dict) and "role" in one for one in prompt)
+    if not (isinstance(prompt, str) or (prompt and is_messages)):
+        raise InputError(f"prompt is a {type(prompt).__name__}. Give one text, or one list of messages.")
+    if isinstance(prompt, str) and any("\ud800" <= character <= "\udfff" for character in prompt):
+        raise InputError("The prompt is not valid UTF-8. Check the terminal's encoding.")
+    ids = PromptEncoder(tokenizer, settings).encode([prompt], ["The prompt"])[0]
+    unknown = getattr(source.config, "unknown_id", None)
+    if isinstance(prompt, str) and unknown in ids:
+        encoded = tokenizer(prompt, return_offsets_mapping=True)
+        spans = zip(encoded["input_ids"], encoded["offset_mapping"], strict=True)
+        words = list(
+            dict.fromkeys(repr(prompt[start:end]) for token, (start, end) in spans if token == unknown)
+        )
+        more = f" and {len(words) - _UNKNOWN_WORDS_NAMED} more" if len(words) > _UNKNOWN_WORDS_NAMED else ""
+        log.warning("The model does not know %s%s.", ", ".join(words[:_UNKNOWN_WORDS_NAMED]), more)
+    # With no prompt, a text starts as a document does.
+    starts = (token for token in (tokenizer.bos_token_id, tokenizer.eos_token_id) if token is not None)
+    return ids or list(starts)[:1]

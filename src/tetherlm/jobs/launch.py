@@ -1,0 +1,106 @@
+"""Each long job, under the display. Whatever can be checked without torch is checked before importing it."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from tetherlm.corpus import ingest as ingesting
+from tetherlm.corpus.corpus import Corpus, is_store
+from tetherlm.errors import InputError, RunError
+from tetherlm.progress import Callback, Progress, display
+from tetherlm.prompts.prompt_set import check_source
+from tetherlm.readers import expand_paths
+from tetherlm.rewards.judge import Judge
+from tetherlm.runs.trackers import check_trackers
+from tetherlm.settings import (
+    EvalSettings,
+    GenerateSettings,
+    GrpoSettings,
+    IngestSettings,
+    PretrainSettings,
+    RunOptions,
+)
+from tetherlm.training.result import DryRun, RunResult
+
+
+def grpo(
+    settings: GrpoSettings, tokenizer: Any = None, callback: Callback | None = None
+) -> RunResult | DryRun:
+    with _running() as progress:
+        check_source(settings.prompts)
+        if settings.eval_prompts is not None:
+            check_source(settings.eval_prompts)
+        _check_reporting(settings, callback)
+        judge = Judge(settings)
+        progress("Starting")
+        from tetherlm.jobs.grpo.job import train_grpo
+
+        return train_grpo(settings, judge, tokenizer, callback, progress)
+
+
+def pretrain(
+    settings: PretrainSettings, tokenizer: Any = None, callback: Callback | None = None
+) -> RunResult | DryRun:
+    with _running() as progress:
+        if not isinstance(settings.corpus, str | list | tuple | Corpus):
+            raise InputError(
+                f"corpus is a {type(settings.corpus).__name__}. Give files, a folder or a store."
+            )
+        if isinstance(settings.corpus, str) and not is_store(settings.corpus):
+            expand_paths([settings.corpus])
+        _check_reporting(settings, callback)
+        progress("Starting")
+        from tetherlm.jobs.pretrain.job import pretrain
+
+        return pretrain(settings, tokenizer, callback, progress)
+
+
+def evaluate(settings: EvalSettings, tokenizer: Any = None) -> dict[str, Any]:
+    with _running() as progress:
+        check_source(settings.prompts)
+        judge = Judge(settings)
+        progress("Starting")
+        from tetherlm.jobs.evaluate.job import evaluate
+
+        return evaluate(settings, judge, tokenizer, progress)
+
+
+def generate(settings: GenerateSettings, tokenizer: Any = None) -> list[dict[str, Any]]:
+    with _running() as progress:
+        progress("Starting")
+        from tetherlm.jobs.generate import generate
+
+        return generate(settings, tokenizer, progress)
+
+
+def ingest(settings: IngestSettings, **objects: Any) -> Corpus:
+    """`objects` are what only Python can give: `texts`, and a loaded tokenizer."""
+    with _running() as progress:
+        return ingesting.ingest(
+            **settings.model_dump(exclude_unset=True) | objects, on_progress=partial(progress, "Reading")
+        )
+
+
+def _check_reporting(settings: RunOptions, callback: Callback | None) -> None:
+    check_trackers(settings.report_to)
+    if callback is not None and not callable(callback):
+        raise InputError(f"callback is a {type(callback).__name__}. Give one function of a step's metrics.")
+
+
+@contextmanager
+def _running() -> Iterator[Progress]:
+    with display() as progress:
+        try:
+            yield progress
+        except (RuntimeError, MemoryError) as error:
+            if not isinstance(error, MemoryError) and not re.search(
+                "out of memory|can't allocate memory", str(error)
+            ):
+                raise
+            explained = RunError(
+                "Memory ran out. Close other programs, or use a smaller model or shorter sequences."
+            )
+            explained.__notes__ = getattr(error, "__notes__", [])
+            raise explained from error

@@ -1,0 +1,38 @@
+"""Folding an adapter into its base model."""
+
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from tetherlm import files
+from tetherlm.errors import InputError, RunError
+from tetherlm.models.adapters import without_peft
+from tetherlm.models.saving import save_model
+from tetherlm.models.source import ModelSource
+from tetherlm.settings import MergeSettings
+
+
+def merge(settings: MergeSettings) -> Path:
+    folder = Path(settings.output_dir).expanduser().resolve()
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(
+            f"{settings.output_dir} is not empty, and is never overwritten. Choose a new --output-dir."
+        )
+    source = ModelSource(settings.model, None, settings.trust_remote_code)
+    if not source.is_adapter:
+        raise InputError(f"{settings.model} is a whole model, not an adapter. It can be served as it is.")
+    module = source.load(torch.float32)
+    without_peft(module)  # Refuses an adapter whose merging would change tied weights.
+    dtype = getattr(torch, settings.save_dtype)
+    write = partial(
+        save_model, module=module.merge_and_unload(), tokenizer=source.tokenizer, dtype=dtype, masters={}
+    )
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        files.write_folder(folder, write)
+    except Exception as error:  # safetensors reports a full disk with an error of its own
+        raise RunError(
+            f"Could not write {folder}: {error}. Check the space and permissions there."
+        ) from error
+    return folder

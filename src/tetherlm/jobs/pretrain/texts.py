@@ -1,0 +1,62 @@
+"""The corpus that `pretrain` reads: a store, or files spooled into one, with the tokenizer that fits."""
+
+from typing import Any
+
+from tetherlm.corpus.corpus import Corpus, is_store, open_corpus
+from tetherlm.corpus.documents import parse_terminator
+from tetherlm.corpus.ingest import spool_text
+from tetherlm.corpus.tokenizers import WORD_PATTERN
+from tetherlm.errors import InputError
+from tetherlm.models.source import ModelSource
+from tetherlm.ngram.tokenizer import from_definition, from_vocabulary
+from tetherlm.training.run import Run
+
+
+def open_text(run: Run, source: ModelSource | None) -> Corpus:
+    """`source` is the model to go on training, or None for a new n-gram model."""
+    settings = run.settings
+    if source and settings.tokenizer:
+        raise InputError(
+            f"{source.name} has its own tokenizer. Drop --tokenizer, which is for a new n-gram model."
+        )
+    if not isinstance(settings.corpus, Corpus) and not is_store(settings.corpus):
+        spooled = spool_text(
+            settings.corpus,
+            tokenizer=source.tokenizer if source else settings.tokenizer,
+            terminator=settings.terminator,
+            vocab_size=settings.vocab_size,
+            encoding=settings.encoding,
+            on_progress=lambda done, total: run.progress("Reading", done, total),
+        )
+        return run.stack.enter_context(spooled)
+    corpus = settings.corpus
+    if not isinstance(corpus, Corpus):
+        corpus = run.stack.enter_context(open_corpus(corpus))
+    if corpus.kind == "records":
+        raise InputError(f"{corpus.name} holds prompt records, not text. Ingest text, with --tokenizer.")
+    if source and not _made_with(corpus, source.tokenizer):
+        raise InputError(
+            f"{corpus.name} was made with another tokenizer than the model's. Pass the text itself, or "
+            f"ingest it again with --tokenizer {source.name}."
+        )
+    if settings.tokenizer and not corpus.has_tokenizer(settings.tokenizer):
+        raise InputError(f"{corpus.name} was made with another tokenizer. Drop --tokenizer, or ingest again.")
+    if parse_terminator(settings.terminator) not in (None, corpus.terminator):
+        raise InputError(
+            f"{corpus.name} was made with another terminator. Drop --terminator, or ingest again."
+        )
+    return corpus
+
+
+def tokenizer_of(corpus: Corpus) -> Any:
+    if corpus.tokenizer_json and corpus.end_id is not None:
+        return from_definition(corpus.tokenizer_json, corpus.end_id)
+    return from_vocabulary(
+        corpus.vocabulary, corpus.terminator, WORD_PATTERN if corpus.kind == "word" else None
+    )
+
+
+def _made_with(corpus: Corpus, tokenizer: Any) -> bool:
+    if corpus.kind == "model":
+        return corpus.has_tokenizer(tokenizer)
+    return tokenizer_of(corpus).get_vocab() == tokenizer.get_vocab()

@@ -1,0 +1,202 @@
+"""Prompts from any source: checked once, kept in a temporary store, and served in shuffled batches."""
+
+import itertools
+import logging
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tetherlm.corpus.corpus import Corpus, is_store, open_corpus
+from tetherlm.corpus.ingest import spool_records
+from tetherlm.errors import InputError
+from tetherlm.prompts.columns import Columns, named_columns
+from tetherlm.readers import open_input, python_records
+from tetherlm.readers.addresses import redact
+from tetherlm.readers.messages import Message
+from tetherlm.readers.objects import check_rows
+from tetherlm.readers.paths import STANDARD_INPUT, existing_path
+from tetherlm.readers.records import LocatedRecords, Record
+from tetherlm.settings import TaskOptions
+
+logger = logging.getLogger(__name__)
+
+MAX_COLUMNS = 1000
+_BATCH_ROWS = 512
+_BATCH_CHARACTERS = 2**22
+
+
+@dataclass(slots=True)
+class Prompt:
+    row: int  # from 0, counting the source's records, skipped ones too
+    location: str  # for messages: "train.jsonl, line 3"
+    prompt: str | list[Message]  # before any chat template
+    columns: Record  # every other column, and "answer" if one was found
+
+
+Accept = Callable[[list[Prompt]], list[bool]]
+Located = tuple[int, str, Record]
+
+
+class PromptSet:
+    """Checked prompts. Each has all of `column_names`, with None where its record had no value."""
+
+    def __init__(self, corpus: Corpus, skipped: int, column_names: list[str]) -> None:
+        self.fingerprint: str = corpus.fingerprint
+        self.skipped = skipped
+        self.column_names = column_names
+        self._corpus = corpus
+        self._records = corpus.records().located()
+        self._batches: Sequence[list[Located]] = ()
+        self._batches_key: tuple[int, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def __iter__(self) -> Iterator[Prompt]:
+        return map(self._prompt, self._records.in_order())
+
+    def batch(self, size: int, *, seed: int, epoch: int, start: int) -> list[Prompt]:
+        """`size` prompts from position `start` of this epoch's shuffled order; fewer at the epoch's end."""
+        if start >= len(self):
+            return []
+        # Consecutive steps share one sequence of batches, and so its loaded buffer.
+        index, offset = divmod(start, size)
+        if self._batches_key != (size, seed, epoch, offset):
+            self._batches = self._records.batches(size, seed=seed, epoch=epoch, start=offset)
+            self._batches_key = size, seed, epoch, offset
+        return [self._prompt(located) for located in self._batches[index]]
+
+    def close(self) -> None:
+        self._corpus.close()
+
+    def _prompt(self, located: Located) -> Prompt:
+        _, location, record = located
+        columns = dict.fromkeys(self.column_names) | record["columns"]
+        return Prompt(record["row"], location, record["prompt"], columns)
+
+
+def check_source(source: Any) -> None:
+    """Refuse a source that does not exist or cannot hold prompts, without reading it."""
+    if not isinstance(source, str | os.PathLike):
+        check_rows(source)
+        return
+    name = os.fspath(source)
+    if name != STANDARD_INPUT and not is_store(name) and Path(existing_path(name)).is_dir():
+        raise InputError(
+            f"{name} is a folder, but not a corpus store. Name one file of prompts, or join several with: "
+            "tetherlm ingest FILE... --store STORE."
+        )
+
+
+def load_prompts(
+    source: Any, options: TaskOptions, *, accept: Accept, on_progress: Callable[[int], None] | None = None
+) -> PromptSet:
+    """Read and check every row of a file, store, list or `datasets.Dataset`.
+
+    `accept` sees the rows in batches. It raises `InputError` for a bad one, or returns False to skip it.
+    """
+    check_source(source)
+    is_path = isinstance(source, str | os.PathLike)
+    name = redact(os.fspath(source)) if is_path else f"The {type(source).__name__}"
+    loading = _Loading(name, options)
+    with _open_records(source, options) as records:
+        corpus = spool_records(loading.stored_rows(records, accept, on_progress))
+    return PromptSet(corpus, loading.skipped, list(loading.column_names))
+
+
+@contextmanager
+def _open_records(source: Any, options: TaskOptions) -> Iterator[LocatedRecords]:
+    if not isinstance(source, str | os.PathLike):
+        yield python_records(source)
+    elif (name := os.fspath(source)) != STANDARD_INPUT and is_store(name):
+        with closing(open_corpus(name)) as corpus:
+            if corpus.kind != "records":
+                raise InputError(
+                    f"{redact(name)} holds tokens, not prompts. Pass the file of prompts itself, "
+                    "or ingest a JSON Lines, CSV or Parquet file with no --tokenizer."
+                )
+            yield ((location, record) for _, location, record in corpus.records().located().in_order())
+    else:
+        with open_input(name, options.encoding, columns=named_columns(options)) as opened:
+            yield opened.records()
+
+
+class _Loading:
+    """One pass over a source, and what it has learned so far."""
+
+    def __init__(self, name: str, options: TaskOptions) -> None:
+        self.skipped = 0
+        self.column_names: dict[str, None] = {}
+        self._name, self._options = name, options
+
+    def stored_rows(
+        self, records: LocatedRecords, accept: Accept, on_progress: Callable[[int], None] | None
+    ) -> LocatedRecords:
+        rows, columns = 0, None
+        while batch := _next_batch(records):
+            columns = columns or Columns(batch, self._options)
+            prompts = [
+                Prompt(row, location, *columns.split(location, record))
+                for row, (location, record) in enumerate(batch, rows)
+            ]
+            self._give_all_columns(prompts)
+            if not rows:
+                logger.info("%s: %s.", self._name, columns.describe("answer" in self.column_names))
+            rows += len(prompts)
+            kept = [prompt for prompt, keep in zip(prompts, accept(prompts), strict=True) if keep]
+            self.skipped += len(prompts) - len(kept)
+            yield from self._stored(kept)
+            if on_progress:
+                on_progress(rows)
+        if not rows:
+            raise InputError(f"{self._name} holds no prompts. Add at least one.")
+        if self.skipped == rows:
+            raise InputError(
+                f"{self._name}: all {rows:,} prompts were skipped as too long. "
+                "Shorten them, or lower --max-completion-length."
+            )
+
+    def _give_all_columns(self, prompts: list[Prompt]) -> None:
+        names = self.column_names
+        for prompt in prompts:
+            if not prompt.columns.keys() <= names.keys():
+                names |= dict.fromkeys(prompt.columns)
+                if len(names) > MAX_COLUMNS:
+                    raise InputError(
+                        f"{prompt.location}: the rows so far have over {MAX_COLUMNS:,} different columns. "
+                        "Remove those that no reward needs."
+                    )
+        for prompt in prompts:
+            if len(prompt.columns) < len(names):
+                prompt.columns = names | prompt.columns
+
+    def _stored(self, prompts: list[Prompt]) -> LocatedRecords:
+        # Sorted and without gaps, so that the fingerprint does not depend on how the columns were saved.
+        names = sorted(self.column_names)
+        for prompt in prompts:
+            columns = {name: value for name in names if (value := prompt.columns[name]) is not None}
+            yield prompt.location, {"row": prompt.row, "prompt": prompt.prompt, "columns": columns}
+
+
+def _next_batch(records: LocatedRecords) -> list[tuple[str, Record]]:
+    """Some records: fewer when they are large, so that a batch's memory is bounded."""
+    batch, size = [], 0
+    for located in itertools.islice(records, _BATCH_ROWS):
+        batch.append(located)
+        size += _size(located[1])
+        if size > _BATCH_CHARACTERS:
+            break
+    return batch
+
+
+def _size(values: Record | list[Any]) -> int:
+    size = 0
+    for value in values.values() if isinstance(values, dict) else values:
+        if isinstance(value, str):
+            size += len(value)
+        elif isinstance(value, dict | list):
+            size += _size(value)
+    return size + 16 * len(values)

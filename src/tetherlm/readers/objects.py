@@ -1,0 +1,43 @@
+"""Records from Python: lists, generators, data frames and `datasets` objects."""
+
+from collections.abc import Iterable, Mapping, Set
+from os.path import isfile
+from pathlib import Path
+from typing import Any
+
+from tetherlm.errors import InputError
+from tetherlm.readers.records import LocatedRecords, as_record, excerpt, json_value
+
+
+def check_rows(rows: Any) -> None:
+    """Refuse what is not a sequence of rows, without consuming it."""
+    if isinstance(rows, Mapping):
+        raise InputError(
+            f"The rows are a {type(rows).__name__} with the keys {excerpt(list(rows))}. "
+            "Pass one split, such as dataset['train'], or a list with one dict a row."
+        )
+    if isinstance(rows, list) and rows and all(map(_names_a_file, rows)):
+        raise InputError(
+            f"The rows are names of files ({excerpt(rows)}), which would be taken as the prompts themselves. "
+            "Give one path, or join the files with: tetherlm ingest FILE... --store STORE."
+        )
+    if isinstance(rows, Set):
+        raise InputError("The rows are a set, whose order changes from run to run. Pass a list.")
+    if isinstance(rows, str | bytes) or not (isinstance(rows, Iterable) or hasattr(rows, "__getitem__")):
+        raise InputError(f"{excerpt(rows)} holds no rows. Pass a file's path, a list or a datasets.Dataset.")
+
+
+def python_records(rows: Any) -> LocatedRecords:
+    """(location, record) for each dict, string or message list in `rows`."""
+    check_rows(rows)
+    name = type(rows).__name__
+    if hasattr(rows, "itertuples"):  # Iterating over a data frame gives its column names.
+        columns = list(rows.columns)
+        rows = (dict(zip(columns, row, strict=True)) for row in rows.itertuples(index=False, name=None))
+    for index, row in enumerate(rows):
+        location = f"{name}[{index}]"
+        yield location, as_record(json_value(row, location), location)
+
+
+def _names_a_file(row: Any) -> bool:
+    return isinstance(row, str | Path) and "." in str(row) and isfile(row)  # noqa: PTH113  (Path's raises on long text)

@@ -1,0 +1,34 @@
+"""report.html: one offline page that shows a run, or overlays several."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from tetherlm import files
+from tetherlm.errors import InputError, RunError
+from tetherlm.report.history import read_runs
+from tetherlm.report.page import render
+from tetherlm.runs.folder import REPORT
+
+
+def write_report(
+    run_folders: Sequence[str | os.PathLike[str]], output: str | os.PathLike[str] | None = None
+) -> Path:
+    """Write the page and return its path: by default report.html in a single run's folder, else here."""
+    folders = [Path(folder).expanduser() for folder in run_folders]
+    if output is None:
+        path = folders[0] / REPORT if len(folders) == 1 else Path(REPORT)
+    else:
+        path = Path(output).expanduser()
+    if path.exists() and not (path.is_file() and path.suffix.lower() in (".html", ".htm")):
+        raise InputError(f"{path} exists and is not an .html file. Give --output a name such as {REPORT}.")
+    page = render(read_runs(folders)).encode()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # A draft for each process: `tetherlm report` may run while the trainer refreshes the same page.
+        files.write_file(path, page, draft=files.partial(path.with_name(f"{path.name}.{os.getpid()}")))
+    except OSError as error:
+        raise RunError(
+            f"Could not write {path}: {error.strerror}. `tetherlm report --output FILE` writes it elsewhere."
+        ) from error
+    return path

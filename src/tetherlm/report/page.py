@@ -1,0 +1,35 @@
+"""Filling the page's templates. Every value is escaped on its way in."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from tetherlm.report import findings, tables, wording
+from tetherlm.report.history import Run, number_at
+from tetherlm.report.panels import panels
+from tetherlm.text import visible
+
+
+def render(runs: Sequence[Run]) -> str:
+    return _environment().get_template("report.html").render(runs=runs, charts=panels(runs))
+
+
+@cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader("tetherlm.report"),
+        autoescape=True,
+        finalize=_harmless,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals.update(findings=findings, tables=tables, wording=wording, number_at=number_at)
+    return environment
+
+
+def _harmless(value: Any) -> Any:
+    # A macro's output is a subclass of str, and has been through here already.
+    return visible(value) if type(value) is str else value

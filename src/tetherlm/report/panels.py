@@ -1,0 +1,86 @@
+"""Which charts the page has, and which curves go in each."""
+
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+from tetherlm.report.charts import Chart, Curve, chart
+from tetherlm.report.history import Point, Run
+
+_PATH_POINTS = 20
+_MOST_REWARD_CHARTS = 12
+_GRADIENT = ("grad_norm", "Gradient norm", "before clipping")
+_RATE = ("learning_rate", "Learning rate", "as scheduled")
+_SECONDS = ("seconds", "Step time", "seconds")
+_GRPO_MAIN = [
+    ("kl", "KL to the reference", "nats a completion"),
+    ("completion_length", "Completion length", "tokens"),
+    ("entropy", "Entropy", "nats a token"),
+    _GRADIENT,
+    ("truncated_share", "Cut off", "completions that hit the length limit"),
+    ("no_signal_share", "No signal", "groups whose rewards all tie"),
+]
+_GRPO_MORE = [
+    ("objective", "Objective", "reward − beta × KL"),
+    ("objective_spread", "Objective's spread", "within groups; 0 at the optimum"),
+    ("reward_std", "Reward's spread", "standard deviation"),
+    ("beta", "Beta", "the KL's weight"),
+    ("clip_share", "Clipped", "tokens outside the trust region"),
+    ("sampler_gap", "Sampler gap", "sampler's against trainer's log-probs"),
+    ("loss", "Loss", "not a measure of progress"),
+    _RATE,
+    _SECONDS,
+]
+
+
+def panels(runs: Sequence[Run]) -> dict[str, list[Chart]]:
+    """Charts in three groups: `lead` are large, `main` are small, and `more` are folded away."""
+    if runs[0].record["kind"] == "pretrain":
+        held_out = [run.series.get("held_out_loss", []) for run in runs]
+        lead = [_with_held_out(runs, "loss", "Loss", "nats a token", held_out)]
+        main, more = [_metric(runs, *panel) for panel in (_GRADIENT, _RATE, _SECONDS)], []
+    else:
+        paths = [_reward_against_kl(run, colour) for colour, run in enumerate(runs)]
+        lead = [
+            _with_held_out(runs, "reward", "Reward", "before the KL penalty", [run.held_out for run in runs]),
+            chart("Reward against KL", "higher and further left is better", paths, x_label="KL, nats"),
+        ]
+        parts = list(dict.fromkeys(key for run in runs for key in run.reward_parts))
+        main = [_metric(runs, *panel) for panel in _GRPO_MAIN]
+        more = [_metric(runs, *panel) for panel in _GRPO_MORE]
+        for index, key in enumerate(parts if len(parts) > 1 else ()):
+            group = main if index < _MOST_REWARD_CHARTS else more
+            group.append(_metric(runs, key, f"Reward: {key.removeprefix('rewards/')}", "before its weight"))
+    groups = {"lead": lead, "main": main, "more": more}
+    return {name: [each for each in charts if each] for name, charts in groups.items()}
+
+
+def _metric(runs: Sequence[Run], key: str, title: str, note: str) -> Chart | None:
+    curves = [Curve(run.name, colour, run.series.get(key, [])) for colour, run in enumerate(runs)]
+    options: dict[str, Any] = {"share": key.endswith("_share"), "log": key in ("grad_norm", "seconds")}
+    return chart(title, note, curves, **options)
+
+
+def _with_held_out(
+    runs: Sequence[Run], key: str, title: str, note: str, held_out: list[list[Point]]
+) -> Chart | None:
+    alone = len(runs) == 1
+    curves = [Curve("training", colour, run.series.get(key, [])) for colour, run in enumerate(runs)]
+    curves += [
+        Curve("held out", 1 if alone else i, points, measured=True) for i, points in enumerate(held_out)
+    ]
+    return chart(title, note, curves)
+
+
+def _reward_against_kl(run: Run, colour: int) -> Curve:
+    """The run's path, averaged over stretches of steps: single steps are too noisy in both directions."""
+    kl_at = {point.last_step: point.mean for point in run.series.get("kl", ())}
+    rewards = [point for point in run.series.get("reward", ()) if point.last_step in kl_at]
+    count = min(_PATH_POINTS, len(rewards))
+    points, kls = [], []
+    for index in range(count):
+        stretch = rewards[index * len(rewards) // count : (index + 1) * len(rewards) // count]
+        mean = fmean(point.mean for point in stretch)
+        points.append(Point(stretch[0].first_step, stretch[-1].last_step, len(stretch), mean, mean, mean))
+        kls.append(fmean(kl_at[point.last_step] for point in stretch))
+    return Curve(run.name, colour, points, measured=True, across=kls)

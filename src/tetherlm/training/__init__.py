@@ -1,0 +1,1 @@
+"""What every training job shares: the loop, the learner, the optimizer, and resuming."""

@@ -1,0 +1,185 @@
+"""AdamW on float32 master weights, with its schedule, its clipping and its part of a checkpoint."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from tetherlm.distributed.world import World
+from tetherlm.errors import InputError, RunError
+from tetherlm.models.loading import Trainable
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+# Checkpoints are written and read a file at a time, which bounds the memory that takes.
+_FILE_BYTES = 2**26
+
+
+def learning_rate_at(settings: Any, done: int, total: int) -> float:
+    """For the step after `done` steps, as transformers' schedules of these names give it."""
+    if done < settings.warmup_steps:
+        return settings.learning_rate * done / settings.warmup_steps
+    share = (done - settings.warmup_steps) / max(1, total - settings.warmup_steps)
+    factors = {"constant": 1.0, "linear": 1 - share, "cosine": (1 + math.cos(math.pi * share)) / 2}
+    return settings.learning_rate * factors[settings.lr_scheduler_type]
+
+
+class Optimizer:
+    """Backward passes add into float32 gradients. Each process keeps the moments of only some weights."""
+
+    def __init__(
+        self, trainable: Trainable, world: World, max_grad_norm: float, weight_decay: float = 0.0
+    ) -> None:
+        self.masters, self._world, self._max_grad_norm = trainable.masters, world, max_grad_norm or math.inf
+        weights = dict(trainable.model.module.named_parameters())
+        sizes = [master.numel() for master in self.masters.values()]
+        self._gradient = torch.zeros(sum(sizes), device=world.device)
+        self._parts = self._gradient.split(sizes)
+        self._rounded, self._hooks, self._weight_count = [], [], len(weights)
+        for name, master in self.masters.items():
+            weight = weights[name]
+            weight.grad = None
+            if master is not weight:
+                master = self.masters[name] = master.to(world.device)
+                self._rounded.append((weight, master))
+                self._hooks.append(weight.register_post_accumulate_grad_hook(partial(_hand_over, master)))
+        self.zero_gradient()
+        # None during an update, and after one that failed.
+        self.steps: int | None = 0
+        self._adam, self._state = _adam(list(self.masters.values()), world, weight_decay)
+        held = world.gather(lambda: [name for name, master in self.masters.items() if master in self._state])
+        self._owners = {name: rank for rank, names in enumerate(held) for name in names}
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        for master in self.masters.values():
+            master.grad = None
+        # A caller's model is left in float32, since rounding would hide most of a small update.
+        if len(self._rounded) == self._weight_count:
+            for weight, master in self._rounded:
+                weight.data = master
+
+    def zero_gradient(self) -> None:
+        self._gradient.zero_()
+        # Each time, since a callback's model.zero_grad() would cut the weights off from this buffer.
+        for master, part in zip(self.masters.values(), self._parts, strict=True):
+            if master.grad is None:
+                master.grad = part.view_as(master)
+
+    def finish_gradient(self, loss: float) -> float:
+        """Sums the gradient over the processes and clips it. Returns its norm before clipping."""
+        self._world.add_up(self._gradient)
+        norm = torch.nn.utils.get_total_norm(self._parts).item()
+        if not math.isfinite(loss + norm):
+            self._world.fail_together(
+                RunError(
+                    f"The loss is {loss:.3g} and the gradient's norm {norm:.3g}, so the step was not taken. "
+                    "If that happens again, start a new run with a lower learning rate or "
+                    "--dtype float32."
+                )
+            )
+        if norm > self._max_grad_norm:
+            self._gradient.mul_(self._max_grad_norm / (norm + 1e-6))
+        return norm
+
+    def step(self, learning_rate: float) -> None:
+        assert self.steps is not None
+        done, self.steps = self.steps, None
+        self._adam.param_groups[0]["lr"] = learning_rate
+        with self._world.exchanging():
+            self._adam.step()
+        self._round_into_model()
+        self.steps = done + 1
+
+    def writer(self) -> Callable[[Path], None]:
+        """Every process calls this. In the first, the result writes the state into a folder."""
+        tensors = {f"weight/{name}": master for name, master in self.masters.items()}
+        for name, master in self.masters.items():
+            for moment in _MOMENTS:
+                own = self._state[master][moment] if master in self._state else None
+                if (values := self._world.to_first(own, master, self._owners[name])) is not None:
+                    tensors[f"{moment}/{name}"] = values
+        return partial(_write, tensors)
+
+    @torch.no_grad()
+    def load(self, folder: Path, steps: int) -> None:
+        missing = {f"{kind}/{name}" for kind in ("weight", *_MOMENTS) for name in self.masters}
+        for file in sorted(folder.glob("state-*.safetensors")):
+            for key, values in load_file(file).items():
+                kind, name = key.split("/", 1)
+                if key not in missing or values.shape != (master := self.masters[name]).shape:
+                    raise _misfit(folder, name)
+                missing.remove(key)
+                if kind == "weight":
+                    master.copy_(values)
+                elif master in self._state:
+                    self._state[master][kind].copy_(values)
+        if missing:
+            raise _misfit(folder, min(missing).partition("/")[2])
+        for state in self._state.values():
+            state["step"].fill_(steps)
+        self._round_into_model()
+        self.steps = steps
+
+    @torch.no_grad()
+    def _round_into_model(self) -> None:
+        if self._rounded:
+            weights, masters = zip(*self._rounded, strict=True)
+            torch._foreach_copy_(weights, masters)
+
+
+def _adam(
+    masters: list[Tensor], world: World, weight_decay: float
+) -> tuple[Any, dict[Tensor, dict[str, Tensor]]]:
+    """The optimizer, and this process's state, which is made now so that a lack of memory shows now."""
+    options: dict[str, Any] = {
+        "betas": (0.9, 0.999),
+        "eps": 1e-8,
+        "weight_decay": weight_decay,
+        "fused": True,
+    }
+    optimizer: Any
+    if world.size == 1:
+        optimizer = local = torch.optim.AdamW(masters, **options)
+    else:
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        optimizer = ZeroRedundancyOptimizer(masters, torch.optim.AdamW, world.device_group, lr=0.0, **options)
+        local = optimizer.optim
+    for master in local.param_groups[0]["params"]:
+        moments = {moment: torch.zeros_like(master) for moment in _MOMENTS}
+        local.state[master] = {"step": torch.zeros((), device=master.device), **moments}
+    return optimizer, local.state
+
+
+def _misfit(folder: Path, name: str) -> InputError:
+    return InputError(
+        f"The model and {folder} differ in the trained weight {name}. Freeze the same weights, "
+        "and use the versions in run.json, or start again with --overwrite."
+    )
+
+
+def _hand_over(master: Tensor, weight: Tensor) -> None:
+    assert master.grad is not None and weight.grad is not None
+    master.grad.add_(weight.grad)
+    weight.grad = None
+
+
+def _write(tensors: dict[str, Tensor], folder: Path) -> None:
+    files: list[list[str]] = []
+    room = 0
+    for key, values in tensors.items():
+        if values.nbytes > room:
+            files.append([])
+            room = _FILE_BYTES
+        files[-1].append(key)
+        room -= values.nbytes
+    for number, keys in enumerate(files, 1):
+        save_file(
+            {key: tensors[key].detach().cpu() for key in keys}, folder / f"state-{number:05d}.safetensors"
+        )

@@ -1,0 +1,208 @@
+"""How far a job has come, and keeping that in its folder: logs, checkpoints, and the last writes."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from tetherlm.distributed.devices import describe_device
+from tetherlm.errors import RewardError
+from tetherlm.memory import gauges
+from tetherlm.models.saving import save_model
+from tetherlm.report import write_report
+from tetherlm.runs.folder import Checkpoint
+from tetherlm.runs.trackers import Trackers
+from tetherlm.training.job import Evaluated, Job, Row, Step
+from tetherlm.training.result import RunResult
+from tetherlm.training.run import Run, versions
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_SAVES = 300
+# A report reads the whole log, which would soon cost more than frequent checkpoints do.
+_SECONDS_BETWEEN_REPORTS = 30
+
+
+class _State(NamedTuple):
+    """A checkpoint's JSON. `unlogged` holds the rows of a step that was taken, but not yet evaluated."""
+
+    carry: Row
+    unlogged: Row | None
+    result: Row
+
+
+class Journal:
+    """Making one loads the newest checkpoint, and puts the folder back as it was then."""
+
+    def __init__(self, run: Run, job: Job) -> None:
+        self._run, self._job, self._folder = run, job, run.folder
+        self.done, self._state, self._finished = 0, _State({}, None, {}), False
+        checkpoint = run.world.gather(lambda: None if run.world.rank else run.folder.latest_checkpoint())[0]
+        if checkpoint:
+            run.refuse_fewer_steps(checkpoint.step, job.total_steps)
+            # Machines may mount the folder at different paths.
+            files = run.folder.path.joinpath(*checkpoint.path.parts[-2:])
+            run.everywhere(partial(job.optimizer.load, files, checkpoint.step))
+            self.done, self._state = checkpoint.step, _State(**checkpoint.state)
+            log.info("Resuming after step %d of %d.", self.done, job.total_steps)
+        run.require_same_in_all_processes()
+        run.everywhere(partial(self._start, checkpoint))
+        self._saved_step, self._saved_state = self.done, self._state
+        self._saved_at, self._reported_at = time.monotonic(), -math.inf
+
+    @property
+    def carry(self) -> Row:
+        return self._state.carry
+
+    @property
+    def metrics(self) -> Row:
+        """Of the last step that was logged."""
+        return self._state.result.get("metrics", {})
+
+    @property
+    def has_unlogged_step(self) -> bool:
+        return self._state.unlogged is not None
+
+    @property
+    def is_evaluated(self) -> bool:
+        return self._state.result.get("after", {}).get("step") == self.done
+
+    def note_step(self, step: Step) -> None:
+        self.done += 1
+        unlogged = {"metrics": {"step": self.done, **step.metrics}, "samples": step.samples}
+        self._state = _State(step.carry, unlogged, self._state.result)
+
+    def log(self, evaluated: Evaluated) -> None:
+        """Writes the evaluation, and with it the step that was noted, if there is one."""
+        folder, (carry, unlogged, result) = self._folder, self._state
+        if unlogged:
+            result = result | {"metrics": unlogged["metrics"] | evaluated.metrics}
+            folder.append("metrics", [result["metrics"]])
+            folder.append("samples", unlogged["samples"])
+        folder.append("samples", evaluated.samples)
+        if evaluated.row:
+            row = {"step": self.done, **evaluated.row}
+            result = result | {"after" if self.done else "before": row}
+            folder.append("evals", [row])
+        self._state = _State(carry, None, result)
+        self._run.everywhere(folder.commit_step)
+        if unlogged:
+            self._trackers.log(self.metrics)
+
+    def save_is_due(self) -> bool:
+        if every := self._run.settings.save_steps:
+            return self.done % every == 0
+        return time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES
+
+    def save(self) -> None:
+        self._save_checkpoint()
+        self._run.everywhere(self._update)
+        if time.monotonic() - self._reported_at > _SECONDS_BETWEEN_REPORTS:
+            self._write_report()
+            self._reported_at = time.monotonic()
+
+    def finish(self) -> RunResult:
+        job, dtype = self._job, getattr(torch, self._run.settings.save_dtype)
+        self._save_checkpoint()  # So that a later command can raise max_steps.
+        write = partial(
+            save_model,
+            module=job.model.module,
+            tokenizer=job.tokenizer,
+            dtype=dtype,
+            masters=job.optimizer.masters,
+        )
+        self._run.everywhere(partial(self._folder.save_model, write))
+        self._run.everywhere(partial(self._end, status="finished", result=self._state.result))
+        self._finished = True
+        return RunResult(self._folder.path, **self._state.result)
+
+    def stop(self, error: BaseException) -> str:
+        """Saves what can be saved, without hiding `error`. Returns how to go on."""
+        if self._finished:
+            return "The run had finished, and its model is saved."
+        writes: list[Callable[[], None]] = [partial(self._end, status="stopped")]
+        if self._run.world.in_step_after(error):
+            # They wait for the last write together, since torchrun ends the job when one process exits.
+            writes = [self._save_checkpoint, partial(self._run.everywhere, writes[0])]
+        for write in writes:
+            try:
+                write()
+            except Exception as second:
+                if str(second) != str(error):
+                    log.warning("While stopping: %s", second)
+        return self._how_to_go_on(error)
+
+    def _how_to_go_on(self, error: BaseException) -> str:
+        command = "The same command" + ", without --overwrite," * self._run.settings.overwrite
+        advice = (
+            f"The run is saved up to step {self._saved_step}. {command} goes on from there."
+            if self._saved_step
+            else "No step was saved. The same command starts again."
+        )
+        if isinstance(error, RewardError):
+            advice += (
+                " After a repair of the reward's code, add --allow-changed-reward. "
+                "A change of --on-reward-error needs a new run."
+            )
+        return advice
+
+    def _save_checkpoint(self) -> None:
+        optimizer = self._job.optimizer
+        # An update that failed part of the way leaves weights that belong to no step.
+        if self.done and self._state is not self._saved_state and optimizer.steps == self.done:
+            save = partial(self._folder.save_checkpoint, self.done, self._state._asdict(), optimizer.writer())
+            self._run.everywhere(save)
+            self._saved_step, self._saved_state, self._saved_at = self.done, self._state, time.monotonic()
+
+    def _start(self, checkpoint: Checkpoint | None) -> None:
+        run, job = self._run, self._job
+        device = describe_device(job.model.device) + f", {run.world.size} processes" * (run.world.size > 1)
+        precision = str(job.model.dtype).removeprefix("torch.")
+        log.info("%s; %s; memory planned: %s.", device, precision, job.memory.brief())
+        facts = {
+            "settings": run.described,
+            "identity": run.identity,
+            "versions": versions(),
+            "device": device,
+        }
+        self._folder.start(
+            checkpoint,
+            status="running",
+            total_steps=job.total_steps,
+            result=None,
+            **facts,
+            **self._measured(),
+        )
+        first_step = self.done + (not self.has_unlogged_step)
+        trackers = Trackers(run.settings.report_to, self._folder, run.described, first_step)
+        self._trackers = run.stack.enter_context(closing(trackers))
+
+    def _end(self, **fields: object) -> None:
+        self._update(**fields)
+        self._write_report()
+
+    def _write_report(self) -> None:
+        if self._folder.read_only:
+            return
+        try:
+            write_report([self._folder.path])
+        except Exception as error:  # No page is worth a run.
+            log.warning("The report was not refreshed: %s", error)
+
+    def _update(self, **fields: object) -> None:
+        self._folder.update(**fields, **self._measured())
+
+    def _measured(self) -> Row:
+        job = self._job
+        peak = max(gauges.peak(job.model.device), (self._folder.record or {}).get("peak_memory", 0))
+        return {
+            "path": str(job.model.route),
+            "plan": job.memory.record(),
+            "peak_memory": peak,
+            "warnings": self._run.warnings,
+        }

@@ -1,0 +1,152 @@
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tetherlm
+from tests.scenarios import assert_equal_to_rounding
+from tests.tiny import save_tiny, tiny_model
+from tests.tuning import logged, tune
+from tetherlm import TetherError
+from tetherlm.distributed.world import World
+from tetherlm.errors import InputError
+from tetherlm.jobs.grpo.loss import Update
+from tetherlm.memory import gauges
+from tetherlm.memory.costs import Demand
+from tetherlm.memory.planner import Memory
+from tetherlm.models.check import choose_route
+from tetherlm.models.language_model import LanguageModel
+from tetherlm.rollout import decoder
+from tetherlm.rollout.engine import Engine
+
+LOADED = 2**28
+
+
+@pytest.fixture(scope="module")
+def planner():
+    model = LanguageModel(tiny_model())
+    choose_route(model, 64)
+
+    def plan(demand, budget, stored=None, loaded=LOADED):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(gauges, "in_use", lambda device: loaded)
+            masters = dict(model.module.named_parameters())
+            return Memory(model, masters, demand, World(model.device), budget, stored)
+
+    return plan
+
+
+def least_named_in(message):
+    return int(re.search(r"--memory (\d+)MiB", str(message))[1]) * 2**20
+
+
+demands = st.builds(
+    Demand, st.integers(1, 64), st.integers(1, 32), st.integers(1, 3000), st.integers(1, 1000), st.booleans()
+)
+
+
+@given(demands, st.floats(1, 3))
+def test_the_least_that_a_refusal_names_works_and_every_plan_fits(planner, demand, generosity):
+    with pytest.raises(InputError, match="--lora-r") as refusal:
+        planner(demand, LOADED)
+    budget = int(least_named_in(refusal.value) * generosity)
+    memory = planner(demand, budget)
+    assert memory.record()["estimate"] <= budget
+    assert memory.plan.split_above >= demand.prompt_length + demand.completion_length - 1
+    assert 1 <= memory.plan.rollout_rows <= demand.groups * demand.group_size
+
+
+def test_a_stored_plan_is_kept_until_it_no_longer_fits(planner, caplog):
+    demand = Demand(16, 8, 500, 500)
+    tight, ample = planner(demand, LOADED + 2**28), planner(demand, 2**31)
+    assert tight.plan != ample.plan
+    assert planner(demand, 2**31, tight.record()).plan == tight.plan
+    assert planner(demand, tight.budget, tight.record(), LOADED + 2**22).plan == tight.plan
+    assert not caplog.records
+    assert planner(demand, tight.budget, ample.record()).plan == tight.plan
+    assert "no longer fits" in caplog.text
+
+
+@pytest.mark.parametrize("phase", ["rollout", "update"])
+def test_running_out_for_good_ends_with_an_error(planner, phase):
+    def never_fits(plan):
+        raise torch.OutOfMemoryError
+
+    memory = planner(Demand(2, 2, 5, 5), 2**31)
+    with pytest.raises(TetherError, match="smallest plan"):
+        memory.within(phase, never_fits)
+    assert memory.plan.rollout_rows == memory.plan.split_above == 1
+
+
+def test_a_step_that_runs_out_is_retried_and_loses_nothing(tiny_folder, tmp_path, monkeypatch):
+    tune(tiny_folder, tmp_path / "ample")
+    sample, backward, rewarded = Engine.sample, Update.backward, []
+
+    def sample_few(self, requests, sampling, rows, *rest):
+        if rows > 3:
+            raise torch.OutOfMemoryError
+        return sample(self, requests, sampling, rows, *rest)
+
+    def fail_after_adding_a_gradient(self, *arguments, **keywords):
+        totals = backward(self, *arguments, **keywords)
+        if self.plan.split_above > 16:
+            raise torch.OutOfMemoryError
+        return totals
+
+    def digit_share(completions):
+        rewarded.extend(completions)
+        return [sum(map(str.isdigit, text)) / max(1, len(text)) for text in completions]
+
+    monkeypatch.setattr(Engine, "sample", sample_few)
+    monkeypatch.setattr(Update, "backward", fail_after_adding_a_gradient)
+    tune(tiny_folder, tmp_path / "tight", reward=digit_share)
+    assert len(rewarded) == len(logged(tmp_path / "ample", "samples"))
+    assert_equal_to_rounding(tmp_path / "tight", tmp_path / "ample")
+    record = json.loads((tmp_path / "tight" / "run.json").read_text())
+    assert record["plan"]["rollout_rows"] <= 3
+    assert any("Memory ran out in the update" in warning for warning in record["warnings"])
+
+
+def test_a_real_process_stays_under_the_least_budget(tmp_path):
+    model = save_tiny(
+        tmp_path / "model",
+        hidden_size=128,
+        intermediate_size=2048,
+        num_hidden_layers=6,
+        max_position_embeddings=512,
+    )
+    (tmp_path / "prompts.txt").write_text("".join(f"{index} " * 100 + "\n" for index in range(8)))
+    command = [sys.executable, "-m", "tetherlm", "grpo", "--model", model, "--device", "cpu"]
+    command += ["--prompts", "prompts.txt", "--reward", "length", "--output-dir", "run"]
+    command += ["--max-completion-length", "60", "--memory"]
+    refused = subprocess.run([*command, "100MiB"], cwd=tmp_path, capture_output=True, text=True)
+    assert refused.returncode == 2
+    least = least_named_in(refused.stderr)
+    subprocess.run([*command, f"{least // 2**20}MiB"], cwd=tmp_path, check=True, capture_output=True)
+    record = json.loads((tmp_path / "run" / "run.json").read_text())
+    assert record["plan"]["split_above"] < 200 + 8 * 59
+    assert least / 2 < record["peak_memory"] <= least
+
+
+def test_greedy_evaluation_keeps_to_the_planned_cache(tiny_folder, tmp_path, monkeypatch):
+    made, cache = [], decoder.Cache
+    monkeypatch.setattr(decoder, "Cache", lambda *shape: made.append(shape[1:]) or cache(*shape))
+    held_out = [{"prompt": f"{index:02d} " * 30} for index in range(24)]
+    tune(tiny_folder, tmp_path, eval_prompts=held_out, prompts_per_step=2, num_generations=8, max_steps=1)
+    tokens = max(prompts * prompt_length + slots * length for prompts, prompt_length, slots, length in made)
+    bytes_per_token = 2 * 2 * 2 * 8 * 4  # layers, keys and values, heads, their size, float32
+    assert (
+        tokens * bytes_per_token
+        <= json.loads((tmp_path / "run.json").read_text())["plan"]["parts"]["rollout"]
+    )
+
+
+def test_running_out_outside_a_step_is_explained(tmp_path):
+    (tmp_path / "text").write_text("abc" * 50)
+    with pytest.raises(TetherError, match="Memory ran out"):
+        tetherlm.pretrain(corpus=tmp_path / "text", output_dir=tmp_path / "run", width=2**40)

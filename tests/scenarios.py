@@ -1,0 +1,107 @@
+"""Small runs that between them use every kind of state, and comparing what two runs wrote."""
+
+import json
+import random
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+import tetherlm
+import tetherlm.ngram
+from tests.tiny import save_tiny
+from tests.tuning import PROMPTS, digit_share, logged, saved_weights, tune
+
+STEPS = 8
+TEXT = "the cat sat on the mat. 1+2 is 3.\nwhy not? " * 3
+
+
+def noisy(completions):
+    return [share + random.random() / 10 for share in digit_share(completions)]
+
+
+_GRPO = {"reward": noisy, "eval_prompts": PROMPTS[:3], "eval_steps": 3, "max_completion_length": 4}
+# An epoch is three steps, the last of them short; with reuse it is six.
+SCENARIOS = {
+    "grpo": _GRPO | {"target_kl": 0.01, "lr_scheduler_type": "cosine", "warmup_steps": 2},
+    "reuse": _GRPO | {"num_iterations": 2, "target_kl": 0.01, "dtype": "bfloat16"},
+    "lora": _GRPO | {"lora_r": 2},
+    "ngram": {"model": "ngram", "width": 8, "batch_size": 45},
+    "llama": {"context": 12, "batch_size": 4, "dtype": "bfloat16", "lr_scheduler_type": "constant"},
+}
+
+
+def make_inputs(folder):
+    folder = Path(folder)
+    save_tiny(folder / "model", num_hidden_layers=1)
+    (folder / "text.txt").write_text(TEXT)
+    return folder
+
+
+def train(inputs, scenario, output_dir, **changes):
+    options = {"model": inputs / "model", "max_steps": STEPS} | SCENARIOS[scenario] | changes
+    if "reward" in options:
+        return tune(output_dir=output_dir, **options)
+    defaults = {"corpus": inputs / "text.txt", "eval_steps": 3, "learning_rate": 1e-3, "device": "cpu"}
+    return tetherlm.pretrain(output_dir=output_dir, **defaults | options)
+
+
+def record(folder):
+    return json.loads(Path(folder, "run.json").read_text())
+
+
+def steps_logged(folder):
+    return [row["step"] for row in logged(folder)]
+
+
+def assert_same_weights(folder, expected):
+    torch.testing.assert_close(saved_weights(folder), saved_weights(expected), rtol=0, atol=0)
+
+
+def _assert_close(ours, theirs):
+    if isinstance(theirs, dict):
+        ours, theirs = [ours[key] for key in theirs], list(theirs.values())
+    if isinstance(theirs, list):
+        for pair in zip(ours, theirs, strict=True):
+            _assert_close(*pair)
+    else:
+        assert ours == (pytest.approx(theirs, rel=1e-3, abs=1e-4) if isinstance(theirs, float) else theirs)
+
+
+@torch.no_grad()
+def _log_probs(folder):
+    model = AutoModelForCausalLM.from_pretrained(Path(folder, "model"))
+    ids = torch.arange(48).view(4, 12) * 7 % model.config.vocab_size
+    return model(ids).logits.log_softmax(-1)
+
+
+def assert_equal_to_rounding(folder, expected):
+    """The logs hold all that the expected ones do, and the models give the same log-probs.
+
+    Single weights are not compared: where a gradient is nearly 0, Adam turns its rounding into a step.
+    """
+    ours, theirs = _log_probs(folder), _log_probs(expected)
+    assert (ours - theirs).norm() < 1e-4 * theirs.norm()
+    for log in Path(expected).glob("*.jsonl"):
+        _assert_close(logged(folder, log.stem), logged(expected, log.stem))
+
+
+def assert_identical(folder, expected):
+    assert_same_weights(folder, expected)
+    for name in ("metrics", "samples", "evals"):
+        assert logged(folder, name) == logged(expected, name), name
+    assert record(folder)["status"] == "finished"
+    assert not list(Path(folder).rglob(".*")), "something was left half done"
+
+
+class StopError(Exception):
+    pass
+
+
+def stop_after(step):
+    def callback(metrics):
+        if metrics["step"] == step:
+            raise StopError
+
+    return callback
