@@ -20,8 +20,8 @@ FORKS.set_forkserver_preload(
         "peft",
         "tetherlm.api",
         "tetherlm.cli.main",
-        "tetherlm.jobs.grpo.job",
-        "tetherlm.jobs.pretrain.job",
+        "tetherlm.jobs.grpo.start",
+        "tetherlm.jobs.pretrain.start",
         "torch.distributed.optim",
         "transformers.models.llama.modeling_llama",
     ]

@@ -61,7 +61,8 @@ def assert_same_weights(folder, expected):
 
 def _assert_close(ours, theirs):
     if isinstance(theirs, dict):
-        ours, theirs = [ours[key] for key in theirs], list(theirs.values())
+        keys = theirs.keys() - {"computed_tokens"}  # It depends on the plan and on the processes.
+        ours, theirs = [ours[key] for key in keys], [theirs[key] for key in keys]
     if isinstance(theirs, list):
         for pair in zip(ours, theirs, strict=True):
             _assert_close(*pair)

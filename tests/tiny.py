@@ -28,6 +28,13 @@ FAST_FAMILIES = {
     "phi3": _SHAPE | {"num_key_value_heads": 2},
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4},
 }
+HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+}
 
 
 def tiny_tokenizer(*, chat=False, bos=False, characters=CHARACTERS):
@@ -67,6 +74,6 @@ def save_tiny(folder, family="llama", *, chat=False, **overrides):
 
 def stock_logps(model, prompt, completion, temperature=1.0):
     """The completion's log-probs by the stock forward, on this sequence alone."""
-    ids = torch.tensor([[*prompt, *completion]])
+    ids = torch.tensor([[*prompt, *completion]], device=model.device)
     logits = model(ids).logits[0, len(prompt) - 1 : -1].float() / temperature
     return logits.log_softmax(-1).gather(1, ids[0, len(prompt) :, None])[:, 0]

@@ -115,6 +115,12 @@ class Settings(BaseModel):
                 fix = f"Did you mean {close[0]!r}?" if close else "--help lists the settings."
                 raise InputError(f"Unknown setting {name!r}. {fix}")
 
+    def with_defaults(self, **defaults: object) -> Self:
+        """With these values for the settings that were left as None."""
+        return self.model_copy(
+            update={name: one for name, one in defaults.items() if getattr(self, name) is None}
+        )
+
     @classmethod
     def trait(cls, name: str, trait: str) -> Any:
         traits = cls.model_fields[name].json_schema_extra
@@ -203,6 +209,8 @@ class RunOptions(MemoryOptions, ModelOptions):
     overwrite: bool = option(False, "Start again in a folder that holds a run.", resumable=True)
     dry_run: bool = option(False, "Check the settings and data, show the plan, and stop.", resumable=True)
     max_steps: int | None = option(None, "Optimizer steps to take; epochs repeat as needed.", ge=1)
+    learning_rate: float | None = option(None, "The default depends on the job and the model.", ge=0)
+    lr_scheduler_type: Literal["constant", "linear", "cosine"] = option("constant", "The rate after warm-up.")
     max_grad_norm: float = option(1.0, "Clip the gradient to this norm; 0 does not clip.", ge=0)
     warmup_steps: int = option(0, "Steps over which the learning rate rises.", ge=0)
     lora_r: int = option(0, "LoRA's rank; 0 trains every weight.", ge=0)
@@ -229,7 +237,6 @@ class GrpoSettings(RunOptions, TaskOptions):
     num_generations: int = option(8, "Completions a prompt.", ge=2)
     num_train_epochs: float = option(1.0, "Passes over the prompts, unless max_steps is set.", gt=0)
     learning_rate: float | None = option(None, "By default 1e-6, or 1e-5 with LoRA.", ge=0)
-    lr_scheduler_type: Literal["constant", "linear", "cosine"] = option("constant", "The rate after warm-up.")
     beta: float = option(0.05, "The weight of the KL penalty. At 0 no reference is kept.", ge=0)
     kl: KlChoice = option("k1-reward", "The KL estimator and where it goes.")
     target_kl: float | None = option(None, "Adapt beta toward this KL, in nats a completion.", gt=0)
@@ -281,7 +288,6 @@ class PretrainSettings(RunOptions, TokenizingOptions):
     )
     batch_size: int | None = option(None, "Windows a step, over all processes.", ge=1)
     num_train_epochs: float | None = option(None, "Passes over the corpus, unless max_steps is set.", gt=0)
-    learning_rate: float | None = option(None, "The default depends on the kind of model.", ge=0)
     lr_scheduler_type: Literal["constant", "linear", "cosine"] = option("linear", "The rate after warm-up.")
     width: int | None = option(None, "Hidden units of a new n-gram model.", ge=1)
 

@@ -1,13 +1,16 @@
 """A model that the caller has loaded is changed by training, and by nothing else."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 import tetherlm
+from tests.models.comparing import routed
 from tests.tiny import tiny_model, tiny_tokenizer
 from tests.tuning import PROMPTS, digit_share, logged, saved_weights, tune
-from tetherlm.models.check import choose_route
-from tetherlm.models.language_model import LanguageModel
+from tetherlm.models.loading import Lora, load_for_training
+from tetherlm.models.source import ModelSource
 
 
 def test_using_a_model_leaves_it_as_it_was(tmp_path):
@@ -46,6 +49,18 @@ def test_large_keys_keep_the_fast_path_in_bfloat16(tmp_path):
         layer.weight.data.view(-1, 64, 32)[:, [31, 63]] = 0
     tune(model, tmp_path, tokenizer=tiny_tokenizer(), dtype="bfloat16", max_steps=1)
     assert logged(tmp_path)[0]["sampler_gap"] < 0.02
-    with LanguageModel(model.bfloat16()) as rounded:
-        choose_route(rounded, 20)
-        assert rounded.route.fast
+    assert routed(model.bfloat16()).route.fast
+
+
+def test_hub_kernels_are_chosen_on_the_training_device_and_with_a_backward(tiny_folder):
+    from kernels import Mode
+
+    seen = []
+    model = tiny_model().from_pretrained(tiny_folder)
+    assert model.kernels_mode == Mode.INFERENCE
+    with mock.patch(
+        "transformers.modeling_utils.kernelize",
+        lambda model, **_: seen.append((model.device.type, model.kernels_mode)),
+    ):
+        load_for_training(ModelSource(model), torch.float32, torch.device("cpu"), Lora(0, 1, None, 0), True)
+    assert seen[-1] == ("cpu", Mode.TRAINING)

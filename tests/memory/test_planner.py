@@ -9,34 +9,34 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tetherlm
+from tests.models.comparing import routed
 from tests.scenarios import assert_equal_to_rounding
 from tests.tiny import save_tiny, tiny_model
 from tests.tuning import logged, tune
 from tetherlm import TetherError
 from tetherlm.distributed.world import World
 from tetherlm.errors import InputError
-from tetherlm.jobs.grpo.loss import Update
 from tetherlm.memory import gauges
-from tetherlm.memory.costs import Demand
-from tetherlm.memory.planner import Memory
-from tetherlm.models.check import choose_route
-from tetherlm.models.language_model import LanguageModel
+from tetherlm.memory.plan import Plan, Workload
+from tetherlm.memory.planner import Planner
 from tetherlm.rollout import decoder
-from tetherlm.rollout.engine import Engine
+from tetherlm.rollout.engine import Engines
+from tetherlm.training.learner import Learner
 
 LOADED = 2**28
 
 
 @pytest.fixture(scope="module")
 def planner():
-    model = LanguageModel(tiny_model())
-    choose_route(model, 64)
+    model = routed(tiny_model())
 
-    def plan(demand, budget, stored=None, loaded=LOADED):
+    def plan(workload, budget, stored=None, loaded=LOADED):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(gauges, "in_use", lambda device: loaded)
             masters = dict(model.module.named_parameters())
-            return Memory(model, masters, demand, World(model.device), budget, stored)
+            return Planner(
+                model, masters, workload, World(model.device), budget, stored and Plan.from_stored(stored)
+            )
 
     return plan
 
@@ -45,31 +45,37 @@ def least_named_in(message):
     return int(re.search(r"--memory (\d+)MiB", str(message))[1]) * 2**20
 
 
-demands = st.builds(
-    Demand, st.integers(1, 64), st.integers(1, 32), st.integers(1, 3000), st.integers(1, 1000), st.booleans()
+workloads = st.builds(
+    Workload,
+    st.integers(1, 64),
+    st.integers(1, 32),
+    st.integers(1, 3000),
+    st.integers(1, 1000),
+    st.just(0),
+    st.booleans(),
 )
 
 
-@given(demands, st.floats(1, 3))
-def test_the_least_that_a_refusal_names_works_and_every_plan_fits(planner, demand, generosity):
+@given(workloads, st.floats(1, 3))
+def test_the_least_that_a_refusal_names_works_and_every_plan_fits(planner, workload, generosity):
     with pytest.raises(InputError, match="--lora-r") as refusal:
-        planner(demand, LOADED)
+        planner(workload, LOADED)
     budget = int(least_named_in(refusal.value) * generosity)
-    memory = planner(demand, budget)
+    memory = planner(workload, budget)
     assert memory.record()["estimate"] <= budget
-    assert memory.plan.split_above >= demand.prompt_length + demand.completion_length - 1
-    assert 1 <= memory.plan.rollout_rows <= demand.groups * demand.group_size
+    assert memory.plan.split_above >= workload.prompt_length + workload.completion_length - 1
+    assert 1 <= memory.plan.rollout_rows <= workload.groups * workload.group_size
 
 
 def test_a_stored_plan_is_kept_until_it_no_longer_fits(planner, caplog):
-    demand = Demand(16, 8, 500, 500)
-    tight, ample = planner(demand, LOADED + 2**28), planner(demand, 2**31)
+    workload = Workload(16, 8, 500, 500)
+    tight, ample = planner(workload, LOADED + 2**28), planner(workload, 2**31)
     assert tight.plan != ample.plan
-    assert planner(demand, 2**31, tight.record()).plan == tight.plan
-    assert planner(demand, tight.budget, tight.record(), LOADED + 2**22).plan == tight.plan
+    assert planner(workload, 2**31, tight.record()).plan == tight.plan
+    assert planner(workload, tight.budget, tight.record(), LOADED + 2**22).plan == tight.plan
     assert not caplog.records
-    assert planner(demand, tight.budget, ample.record()).plan == tight.plan
-    assert "no longer fits" in caplog.text
+    assert planner(workload, tight.budget, ample.record()).plan == tight.plan
+    assert "does not fit now" in caplog.text
 
 
 @pytest.mark.parametrize("phase", ["rollout", "update"])
@@ -77,7 +83,7 @@ def test_running_out_for_good_ends_with_an_error(planner, phase):
     def never_fits(plan):
         raise torch.OutOfMemoryError
 
-    memory = planner(Demand(2, 2, 5, 5), 2**31)
+    memory = planner(Workload(2, 2, 5, 5), 2**31)
     with pytest.raises(TetherError, match="smallest plan"):
         memory.within(phase, never_fits)
     assert memory.plan.rollout_rows == memory.plan.split_above == 1
@@ -85,25 +91,25 @@ def test_running_out_for_good_ends_with_an_error(planner, phase):
 
 def test_a_step_that_runs_out_is_retried_and_loses_nothing(tiny_folder, tmp_path, monkeypatch):
     tune(tiny_folder, tmp_path / "ample")
-    sample, backward, rewarded = Engine.sample, Update.backward, []
+    new, share, rewarded = Engines.new, Learner._share, []
 
-    def sample_few(self, requests, sampling, rows, *rest):
-        if rows > 3:
+    def few_slots(self, sampling, capacity):
+        if capacity.slots > 3:
             raise torch.OutOfMemoryError
-        return sample(self, requests, sampling, rows, *rest)
+        return new(self, sampling, capacity)
 
-    def fail_after_adding_a_gradient(self, *arguments, **keywords):
-        totals = backward(self, *arguments, **keywords)
-        if self.plan.split_above > 16:
+    def fail_after_adding_a_gradient(*arguments):
+        result = share(*arguments)
+        if arguments[-1].split_above > 16:
             raise torch.OutOfMemoryError
-        return totals
+        return result
 
     def digit_share(completions):
         rewarded.extend(completions)
         return [sum(map(str.isdigit, text)) / max(1, len(text)) for text in completions]
 
-    monkeypatch.setattr(Engine, "sample", sample_few)
-    monkeypatch.setattr(Update, "backward", fail_after_adding_a_gradient)
+    monkeypatch.setattr(Engines, "new", few_slots)
+    monkeypatch.setattr(Learner, "_share", fail_after_adding_a_gradient)
     tune(tiny_folder, tmp_path / "tight", reward=digit_share)
     assert len(rewarded) == len(logged(tmp_path / "ample", "samples"))
     assert_equal_to_rounding(tmp_path / "tight", tmp_path / "ample")

@@ -1,49 +1,54 @@
-"""Comparing tetherlm's paths with a model's stock forward, one sequence at a time."""
-
-import copy
+"""Comparing tetherlm's paths with a model's stock forward, one episode at a time."""
 
 import torch
 
 from tests.tiny import END, stock_logps
-from tetherlm.models.check import choose_route
+from tetherlm.models.episode import Episode
 from tetherlm.models.language_model import LanguageModel
-from tetherlm.models.packing import Group
+from tetherlm.models.layers import our_forwards
 from tetherlm.ops.sampling import sample_key
-from tetherlm.rollout.engine import Engine
-from tetherlm.rollout.request import Request, Sampling
+from tetherlm.rollout.check import settle_route
+from tetherlm.rollout.engine import Engines
+from tetherlm.rollout.sampling import Sampling
+from tetherlm.rollout.scheduler import Capacity
 
 TILE = 2**20
-GROUPS = [
-    Group([5, 9, 7, 30, 11, 12], [[20, 21, 22], [8, 8, 40, 6, END], [END]]),
-    Group([14, 15], [[33, 4, 17, 19, 25, 26, 27]]),
-    Group([44], [[9, 10], [31, 32, END]]),
+PROMPTS = [[5, 9, 7, 30, 11, 12], [5, 9], [44]]
+_KEPT_OPEN = []
+
+
+def episodes_of(*groups):
+    return [Episode.of(prompt, ids) for prompt, completions in groups for ids in completions]
+
+
+EPISODES = [
+    *episodes_of(
+        (PROMPTS[0], [[20, 21, 22], [8, 8, 40, 6, END], [END], [20, 21, 23]]),
+        (PROMPTS[1], [[33, 4, 17, 19, 25, 26, 27]]),
+        (PROMPTS[2], [[9, 10], [31, 32, END]]),
+    ),
+    Episode.of(PROMPTS[2], [31, 5, 6, 7, 8], [1, 0, 0, 1, 0]),
 ]
-PROMPTS = [group.prompt for group in GROUPS]
 
 
-def routed(module, **options):
-    model = LanguageModel(module)
-    choose_route(model, 64, **options)
-    return model
+def routed(module, route=None, longest=64, **aids):
+    """Our forwards stay on the module. Outside our passes they are stock."""
+    _KEPT_OPEN.append(our_forwards(module))
+    _KEPT_OPEN[-1].__enter__()
+    return LanguageModel(module, route or settle_route(module, longest, **aids))
 
 
-def stock_twin(model):
-    """A copy of the module with nothing of tetherlm's on it."""
-    twin = copy.deepcopy(model.module)
-    for part in twin.modules():
-        vars(part).pop("forward", None)
-    return twin
+def starts(prompts=PROMPTS, size=3):
+    return [(prompt, sample_key(row, place)) for row, prompt in enumerate(prompts) for place in range(size)]
 
 
-def requests(prompts=PROMPTS, size=3):
-    return [
-        Request(prompt, [sample_key(row, place) for place in range(size)])
-        for row, prompt in enumerate(prompts)
-    ]
+def engine_for(model, sampling, slots=64, rooms=8, seats=16, prefill_tokens=64):
+    engines = model if isinstance(model, Engines) else Engines(model)
+    return engines.new(sampling, Capacity(slots, rooms, seats, 32, prefill_tokens))
 
 
 def ids_of(sampled):
-    return [[one.ids for one in group] for group in sampled]
+    return [live.ids for live in sampled]
 
 
 def warnings_in(caplog):
@@ -57,30 +62,45 @@ def gradient(module, logps):
     return torch.cat([part.flatten() for part in torch.autograd.grad(loss, weights, materialize_grads=True)])
 
 
-def expected_logps(module, groups, temperature=1.0):
-    return torch.cat(
-        [stock_logps(module, prompt, ids, temperature) for prompt, group in groups for ids in group]
-    )
+def expected_logps(module, episodes, temperature=1.0):
+    whole = (stock_logps(module, one.prompt_ids, one.completion_ids, temperature) for one in episodes)
+    return torch.cat([logps[one.sampled_places] for logps, one in zip(whole, episodes, strict=True)])
 
 
 def assert_close(actual, expected):
     torch.testing.assert_close(actual.cpu(), expected.cpu(), atol=1e-4, rtol=1e-4)
 
 
-def assert_scores_as_stock(model, groups=GROUPS, temperature=0.8):
-    twin = stock_twin(model).cpu()
-    actual, expected = model.score(groups, temperature, TILE)[0], expected_logps(twin, groups, temperature)
+def assert_scores_as_stock(model, episodes=EPISODES, temperature=0.8, checkpointing=False):
+    actual = model.score(episodes, temperature, TILE, checkpointing).logps
+    expected = expected_logps(model.module, episodes, temperature)
     assert_close(actual, expected)
-    expected_gradient = gradient(twin, expected)
+    expected_gradient = gradient(model.module, expected)
     assert expected_gradient.abs().max() > 0.01
     assert_close(gradient(model.module, actual), expected_gradient)
 
 
-def assert_samples_as_stock(model, prompts=PROMPTS, size=3, length=7, engine=None):
-    engine = engine or Engine(model, max(map(len, prompts)))
-    sampled = engine.sample(requests(prompts, size), Sampling(length, (END,), 0.8), 64, 64)
-    groups = list(zip(prompts, ids_of(sampled), strict=True))
-    logps = torch.tensor([logp for group in sampled for one in group for logp in one.logps])
-    with torch.no_grad():
-        assert_close(logps, expected_logps(stock_twin(model).cpu(), groups, 0.8))
+@torch.no_grad()
+def assert_sampled_as_stock(module, sampled):
+    logps = torch.tensor([logp for live in sampled for logp in live.logps])
+    episodes, temperature = [live.episode for live in sampled], sampled[0].sampling.temperature
+    assert_close(logps, expected_logps(module, episodes, temperature))
+
+
+def assert_samples_as_stock(model, prompts=PROMPTS, size=3, length=7, engines=None):
+    sampled = engine_for(engines or model, Sampling(length, (END,), 0.8)).complete(starts(prompts, size))
+    assert_sampled_as_stock(model.module, sampled)
     return sampled
+
+
+def play_turns(engine, wanted, given=(11, 12, 13)):
+    """After each end token, an episode is given a few tokens, if they fit, and goes on."""
+    episodes = [engine.start(prompt, key) for prompt, key in wanted]
+    while (stopped := engine.advance()) is not None:
+        for live in stopped:
+            tokens = given[: 1 + len(live.ids) % len(given)]
+            if len(tokens) < live.tokens_left:
+                engine.extend(live, tokens)
+            else:
+                engine.finish(live)
+    return episodes

@@ -5,10 +5,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.models.comparing import assert_samples_as_stock, assert_scores_as_stock, routed, warnings_in
-from tests.tiny import FAST_FAMILIES, tiny_model
+from tests.tiny import FAST_FAMILIES, HYBRID, tiny_model
 from tetherlm.errors import InputError
-from tetherlm.models.check import choose_route
-from tetherlm.models.language_model import LanguageModel
 
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 FAST = {
@@ -17,23 +15,13 @@ FAST = {
     "gpt_neox": {},
     "opt": {"ffn_dim": 48, "word_embed_proj_dim": 16, "init_std": 0.15},
     "mixtral": EXPERTS,
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "qwen3_5_text": HYBRID,
+    "gpt_oss": EXPERTS | {"sliding_window": 4},
 }
 PLAIN = {
     "bloom": ({}, "attention interface"),
     "llama4_text": (EXPERTS | {"intermediate_size_mlp": 48, "attention_chunk_size": 8}, "chunked_attention"),
-    "lfm2": ({"layer_types": ["conv", "full_attention"]}, "conv layers"),
-    "qwen3_5_text": (
-        {
-            "layer_types": ["linear_attention", "full_attention"],
-            "linear_key_head_dim": 8,
-            "linear_value_head_dim": 8,
-            "linear_num_key_heads": 2,
-            "linear_num_value_heads": 2,
-        },
-        "linear_attention",
-    ),
-    "gpt_oss": (EXPERTS | {"sliding_window": 4}, "s_aux"),
-    "mamba": ({}, "layers"),
     # These two have windows that are longer than the load check's probe.
     "phimoe": (EXPERTS | {"sliding_window": 14}, "sliding window"),
     "gpt_neo": ({"attention_types": [[["global", "local"], 1]], "window_size": 14}, ""),
@@ -55,8 +43,7 @@ def test_models_on_the_plain_path(family, caplog):
     overrides, reason = PLAIN[family]
     model = routed(tiny_model(family, **overrides))
     assert_samples_as_stock(model, LONG, size=2, length=4)
-    model.route.checkpointing = True
-    assert_scores_as_stock(model)
+    assert_scores_as_stock(model, checkpointing=True)
     [warning] = warnings_in(caplog)
     assert "plain, slower path" in warning
     assert reason in warning
@@ -88,8 +75,9 @@ def test_a_cap_that_the_config_does_not_declare_is_found(dtype, caplog):
 @pytest.mark.parametrize(("longest", "fast"), [(32, True), (33, False)])
 def test_long_rope_is_fast_only_while_sequences_stay_short(longest, fast):
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "rope_theta": 1e4}
-    model = LanguageModel(tiny_model("phi3", rope_parameters=rope, original_max_position_embeddings=32))
-    choose_route(model, longest)
+    module = tiny_model("phi3", rope_parameters=rope, original_max_position_embeddings=32)
+    model = routed(module, longest=longest)
+    assert model.route.pads == fast
     assert model.route.fast == fast
 
 

@@ -3,7 +3,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.models.comparing import GROUPS, TILE, assert_close, expected_logps, routed
+from tests.models.comparing import EPISODES, TILE, assert_close, expected_logps, routed
 from tests.tiny import CHAT_TEMPLATE, save_tiny, tiny_model, tiny_tokenizer
 from tetherlm.models.adapters import add_lora
 from tetherlm.models.saving import save_model
@@ -19,8 +19,7 @@ def test_master_weights_are_what_stock_transformers_loads(family, tied, dtype, t
     masters = {name: weight.detach().clone() for name, weight in module.named_parameters()}
     module.bfloat16()
     in_use = [(weight.data_ptr(), weight.dtype) for weight in module.parameters()]
-    with routed(module):
-        save_model(tmp_path, module, tiny_tokenizer(chat=True), dtype, masters)
+    save_model(tmp_path, routed(module).module, tiny_tokenizer(chat=True), dtype, masters)
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
     expected = {name: weight.to(dtype) for name, weight in masters.items()}
     torch.testing.assert_close(dict(loaded.named_parameters()), expected, atol=0, rtol=0)
@@ -43,20 +42,20 @@ def test_an_adapter_loads_from_anywhere_merges_and_trains_on(family, tmp_path, m
     monkeypatch.chdir(tmp_path)
     source = ModelSource(save_tiny("base", family, tie_word_embeddings=True))
     model = routed(add_lora(source.load(torch.float32), 4, 8, None, seed=0))
-    model.score(GROUPS, 1.0, TILE)[0].sum().backward()
+    model.score(EPISODES, 1.0, TILE)[0].sum().backward()
     torch.optim.SGD(model.module.parameters(), 0.01).step()
-    trained, folder = model.score(GROUPS, 1.0, TILE)[0], tmp_path / "adapter"
-    assert (trained - expected_logps(source.load(torch.float32), GROUPS)).abs().max() > 0.1
+    trained, folder = model.score(EPISODES, 1.0, TILE)[0], tmp_path / "adapter"
+    assert (trained - expected_logps(source.load(torch.float32), EPISODES)).abs().max() > 0.1
     save_model(folder, model.module, source.tokenizer, torch.float32, {})
     assert all("lora_" in name for name in load_file(folder / "adapter_model.safetensors"))
 
     monkeypatch.chdir(folder)
-    assert_close(expected_logps(AutoModelForCausalLM.from_pretrained(folder), GROUPS), trained)
+    assert_close(expected_logps(AutoModelForCausalLM.from_pretrained(folder), EPISODES), trained)
     again = ModelSource(str(folder))
     module = again.load(torch.float32)
     assert again.is_adapter
     assert all(weight.requires_grad == ("lora_" in name) for name, weight in module.named_parameters())
-    assert_close(expected_logps(module.merge_and_unload(), GROUPS), trained)
+    assert_close(expected_logps(module.merge_and_unload(), EPISODES), trained)
 
 
 def test_a_failed_save_leaves_the_model_as_it_was(tmp_path, monkeypatch):

@@ -2,11 +2,12 @@ import pytest
 import torch
 
 from tests.models.comparing import (
-    GROUPS,
+    EPISODES,
     TILE,
     assert_close,
     assert_samples_as_stock,
     assert_scores_as_stock,
+    episodes_of,
     expected_logps,
     routed,
     warnings_in,
@@ -14,7 +15,7 @@ from tests.models.comparing import (
 from tests.tiny import END, FAST_FAMILIES, save_tiny, tiny_model
 from tetherlm.errors import InputError
 from tetherlm.models.adapters import add_lora
-from tetherlm.models.packing import Group, pack
+from tetherlm.models.layers import our_forwards
 from tetherlm.models.source import ModelSource
 
 every_family = pytest.mark.parametrize("family", FAST_FAMILIES)
@@ -40,8 +41,8 @@ def trained_adapter(module, targets=None):
 def assert_reference_is_identical(model):
     reference = model.frozen_copy()
     with torch.no_grad():
-        expected = reference.score(GROUPS, 0.8, TILE)[0]
-    actual = model.score(GROUPS, 0.8, TILE)[0]
+        expected = reference.score(EPISODES, 0.8, TILE)[0]
+    actual = model.score(EPISODES, 0.8, TILE)[0]
     assert actual.requires_grad
     assert torch.equal(actual, expected)
     return reference
@@ -61,11 +62,10 @@ def test_fast_path_equals_the_stock_forward(family, caplog):
 def test_checkpointing_changes_nothing_and_saves_fewer_activations(family):
     model, saved = routed(tiny_model(family)), {False: [], True: []}
     for checkpointing, sizes in saved.items():
-        model.route.checkpointing = checkpointing
         with torch.autograd.graph.saved_tensors_hooks(lambda one, to=sizes: to.append(one.numel()), id):
-            model.score(GROUPS, 1.0, TILE)
+            model.score(EPISODES, 1.0, TILE, checkpointing)
     assert sum(saved[True]) < sum(saved[False]) / 3
-    assert_scores_as_stock(model)
+    assert_scores_as_stock(model, checkpointing=True)
     assert_reference_is_identical(model)
 
 
@@ -74,15 +74,13 @@ def test_an_adapter_equals_stock_peft_and_its_reference_shares_the_base(family):
     model = routed(trained_adapter(tiny_model(family)))
     assert model.route.fast
     assert_samples_as_stock(model, size=1, length=3)
-    model.route.checkpointing = True
-    assert_scores_as_stock(model)
+    assert_scores_as_stock(model, checkpointing=True)
     reference = assert_reference_is_identical(model)
     for (name, own), other in zip(
         model.module.named_parameters(), reference.module.parameters(), strict=True
     ):
         assert (own.data_ptr() == other.data_ptr()) == ("lora_" not in name)
         assert own.requires_grad == ("lora_" in name)
-        assert not other.requires_grad
 
 
 @pytest.mark.parametrize("lora", [False, True])
@@ -126,27 +124,27 @@ def test_the_reference_is_the_model_as_changed_in_memory_and_then_stays(lora, tm
     module.lm_head.weight.data *= 2
     model = routed(ModelSource(trained_adapter(module) if lora else module).load(torch.float32))
     reference = assert_reference_is_identical(model)
-    before = reference.score(GROUPS, 1.0, TILE)[0]
-    model.score(GROUPS, 1.0, TILE)[0].sum().backward()
+    before = reference.score(EPISODES, 1.0, TILE)[0]
+    model.score(EPISODES, 1.0, TILE)[0].sum().backward()
     torch.optim.SGD(model.module.parameters(), 0.01).step()
-    assert torch.equal(reference.score(GROUPS, 1.0, TILE)[0], before)
-    assert model.score(GROUPS, 1.0, TILE)[0].sum() < before.sum() - 0.1
+    assert torch.equal(reference.score(EPISODES, 1.0, TILE)[0], before)
+    assert model.score(EPISODES, 1.0, TILE)[0].sum() < before.sum() - 0.1
 
 
 @pytest.mark.parametrize("family", ["llama", "bloom"])
 def test_a_pad_id_that_is_the_end_id_is_attended_and_trained(family):
-    model, groups = routed(tiny_model(family, pad_token_id=END)), [Group([3, END, 4], [[5, END]])]
+    model, groups = routed(tiny_model(family, pad_token_id=END)), episodes_of(([3, END, 4], [[5, END]]))
     assert len(model.score(groups, 1.0, TILE)[0]) == 2
     assert_scores_as_stock(model, groups)
 
 
 def test_gpt2_with_prompts_of_2_and_6_tokens():
-    groups = [Group([4, 5], [[6, 7], [8]]), Group([9, 10, 11, 12, 13, 14], [[15, 16], [17]])]
+    groups = episodes_of(([4, 5], [[6, 7], [8]]), ([9, 10, 11, 12, 13, 14], [[15, 16], [17]]))
     assert_scores_as_stock(routed(tiny_model("gpt2")), groups)
 
 
 def test_a_window_of_4_over_a_prompt_of_6():
-    groups = [Group([4, 5, 6, 7, 8, 9], [[10, 11, 12], [13, 14, 15, 16, 17]])]
+    groups = episodes_of(([4, 5, 6, 7, 8, 9], [[10, 11, 12], [13, 14, 15, 16, 17]]))
     model = routed(tiny_model("mistral"))
     assert_scores_as_stock(model, groups)
     unwindowed = expected_logps(tiny_model("mistral", sliding_window=None), groups)
@@ -160,7 +158,7 @@ def test_a_soft_cap_of_30_on_logits_of_124_and_0():
     assert model.route.fast
     module.lm_head.weight.data.zero_()
     module.lm_head.bias.data = torch.tensor([124.0, 0.0])
-    assert model.score([Group([0], [[1]])], 1.0, TILE)[0].item() == pytest.approx(-29.98, abs=0.005)
+    assert model.score(episodes_of(([0], [[1]])), 1.0, TILE)[0].item() == pytest.approx(-29.98, abs=0.005)
 
 
 @pytest.mark.parametrize("family", ["llama", "bloom"])
@@ -168,31 +166,38 @@ def test_entropies_and_logits_are_the_stock_distributions(family):
     model, twin = routed(tiny_model(family)), tiny_model(family)
     logits = torch.cat(
         [
-            twin(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1]
-            for prompt, group in GROUPS
-            for ids in group
+            twin(torch.tensor([one.prompt_ids + one.completion_ids])).logits[0, len(one.prompt_ids) - 1 :][
+                one.sampled_places
+            ]
+            for one in EPISODES
         ]
     )
-    assert_close(model.logits(model.features(GROUPS), 0.5), logits / 0.5)
+    rows, _, which = model.features(EPISODES)
+    assert_close(model.logits(rows, 0.5)[which], logits / 0.5)
     assert_close(
-        model.score(GROUPS, 0.5, TILE)[1], torch.distributions.Categorical(logits=logits / 0.5).entropy()
+        model.score(EPISODES, 0.5, TILE)[1], torch.distributions.Categorical(logits=logits / 0.5).entropy()
     )
 
 
-def test_each_prompt_is_computed_once():
-    model = routed(tiny_model())
-    counted = sum(model.tokens_in(len(prompt), list(map(len, group))) for prompt, group in GROUPS)
-    assert counted == len(pack(GROUPS, model.device).ids) == (6 + 2 + 4) + (2 + 6) + (1 + 1 + 2)
+def test_each_prefix_and_each_prediction_is_computed_once():
+    model, computed = routed(tiny_model()), []
+    model.stock.model.embed_tokens.register_forward_pre_hook(lambda _, ids: computed.append(ids[0].numel()))
+    episodes = episodes_of(([4, 5, 6], [[7, 8], [7, 8], [7, 9], [10]]), ([4, 5], [[6, 11]]))
+    rows, targets, which = model.features(episodes)
+    assert computed == [4]
+    assert (len(rows), targets[which].tolist()) == (6, [7, 8, 7, 8, 7, 9, 10, 6, 11])
 
 
-def test_a_model_is_stock_between_calls_and_after_closing():
+def test_a_model_is_stock_between_passes_and_afterwards():
     module, twin = tiny_model(**WIDE), tiny_model(**WIDE)
-    with routed(module) as model:
+    own = module.lm_head.forward = module.lm_head.forward  # As transformers leaves it when it picks kernels.
+    with our_forwards(module):
+        model = routed(module)
         model.frozen_copy()
-        model.score(GROUPS, 1.0, TILE)
-        assert_close(expected_logps(module, GROUPS), expected_logps(twin, GROUPS))
+        model.score(EPISODES, 1.0, TILE)
+        assert torch.equal(expected_logps(module, EPISODES), expected_logps(twin, EPISODES))
     assert module.config._attn_implementation == "eager"
-    assert not any("forward" in vars(part) for part in module.modules())
+    assert [vars(part)["forward"] for part in module.modules() if "forward" in vars(part)] == [own]
 
 
 @pytest.mark.parametrize("target", ["lm_head", "embed_tokens"])

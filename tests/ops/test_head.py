@@ -62,3 +62,16 @@ def test_linear_equals_its_plain_twin(rows, layout, prefers_onednn, monkeypatch)
     torch.testing.assert_close(*outputs, atol=1e-4, rtol=1e-4)
     gradients = [torch.autograd.grad(output, inputs, grad) for output in outputs]
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+def test_in_bfloat16_the_tiles_products_are_summed_unrounded():
+    """The weights have a large common part, which cancels between the tiles."""
+    torch.manual_seed(0)
+    hidden, weight = torch.zeros(4, 16).bfloat16(), (torch.randn(1024, 16) + 30).bfloat16()
+    gradients = []
+    for tile in (1, 2**20):
+        logps, _ = head_logprobs(
+            hidden.requires_grad_(), weight, None, torch.arange(4), LogitTransform(), tile
+        )
+        gradients += torch.autograd.grad(logps.sum(), hidden)
+    torch.testing.assert_close(*gradients, atol=1e-3, rtol=2**-7)

@@ -4,15 +4,24 @@ from collections import Counter
 import pytest
 import torch
 
-from tests.models.comparing import PROMPTS, TILE, assert_close, expected_logps, ids_of, requests, routed
-from tests.tiny import END, tiny_model, tiny_tokenizer
+from tests.models.comparing import (
+    PROMPTS,
+    TILE,
+    assert_close,
+    assert_sampled_as_stock,
+    engine_for,
+    episodes_of,
+    expected_logps,
+    ids_of,
+    play_turns,
+    routed,
+    starts,
+)
+from tests.tiny import END, HYBRID, tiny_model, tiny_tokenizer
 from tetherlm.errors import RunError
-from tetherlm.models.language_model import LanguageModel
-from tetherlm.models.packing import Group
+from tetherlm.memory.costs import cache_bytes_per_token
 from tetherlm.models.route import Route
-from tetherlm.rollout.cache import cache_bytes_per_token
-from tetherlm.rollout.engine import Engine
-from tetherlm.rollout.request import Request, Sampling
+from tetherlm.rollout.sampling import Sampling
 
 # Several end ids, so that rows finish at many different steps.
 RAGGED = Sampling(9, (END, 6, 7, 8, 9, 10))
@@ -20,11 +29,20 @@ both_paths = pytest.mark.parametrize("fast", [True, False], ids=["fast", "plain"
 
 
 def on_path(module, fast):
-    return routed(module) if fast else LanguageModel(module, Route("a test asked for it"))
+    return routed(module, None if fast else Route("a test asked for it"))
 
 
-def sample(model, wanted, sampling, rows=64, prefill_tokens=64):
-    return Engine(model, 8).sample(wanted, sampling, rows, prefill_tokens)
+def sample(model, wanted, sampling, **capacity):
+    return engine_for(model, sampling, **capacity).complete(wanted)
+
+
+def computed_by(model):
+    """Gains the number of tokens of each pass."""
+    computed = []
+    model.stock.get_input_embeddings().register_forward_pre_hook(
+        lambda _, ids: computed.append(ids[0].numel())
+    )
+    return computed
 
 
 def bigram_model(logits):
@@ -47,34 +65,36 @@ def test_every_end_id_of_the_generation_config_is_honoured(fast):
     model = on_path(module, fast)
     end_ids = tuple(model.end_ids(tiny_tokenizer()))
     assert end_ids == (1, 6)
-    [[free]] = sample(model, [Request([3], [0])], Sampling(3, ()))
-    assert (free.ids, free.finished) == ([4, 6, 5], False)
+    [free] = sample(model, [([3], 0)], Sampling(3, ()))
+    assert (free.ids, free.stop) == ([4, 6, 5], "length")
     for room in (2, 3):
-        [[ended]] = sample(model, [Request([3], [0])], Sampling(room, end_ids))
-        assert (ended.ids, ended.finished, len(ended.logps)) == ([4, 6], True, 2)
+        [ended] = sample(model, [([3], 0)], Sampling(room, end_ids))
+        assert (ended.ids, ended.stop, len(ended.logps)) == ([4, 6], "end", 2)
 
 
 def test_the_tokenizers_end_id_counts_too():
     module = tiny_model(eos_token_id=6)
-    assert LanguageModel(module).end_ids(tiny_tokenizer()) == [END, 6]
+    assert routed(module).end_ids(tiny_tokenizer()) == (END, 6)
 
 
 @both_paths
 def test_sampler_and_loss_agree_at_temperature_one_half(fast):
     model = on_path(bigram_model([[0.0, 1.0], [0.0, 1.0]]), fast)
-    [group] = sample(model, requests([[0]], 8), Sampling(1, (), 0.5))
+    group = sample(model, starts([[0]], 8), Sampling(1, (), 0.5))
     assert next(one.logps for one in group if one.ids == [1]) == pytest.approx([-0.127], abs=5e-4)
-    assert model.score([Group([0], [[1]])], 0.5, TILE)[0].item() == pytest.approx(-0.127, abs=5e-4)
+    assert model.score(episodes_of(([0], [[1]])), 0.5, TILE)[0].item() == pytest.approx(-0.127, abs=5e-4)
 
 
 @both_paths
 def test_frequencies_follow_the_softmax_whatever_the_generation_config_says(fast):
     module = tiny_model(vocab_size=3, num_hidden_layers=1)
     sequences = [list(ids) for ids in itertools.product(range(3), repeat=3)]
-    shares = expected_logps(module, [([2, 0], sequences)], 1.5).view(-1, 3).sum(1).exp().detach()
+    shares = expected_logps(module, episodes_of(([2, 0], sequences)), 1.5).view(-1, 3).sum(1).exp().detach()
     settings = {"min_p": 0.99, "top_k": 1, "repetition_penalty": 5.0, "suppress_tokens": [2], "num_beams": 2}
     module.generation_config.update(do_sample=True, **settings)
-    [group] = sample(on_path(module, fast), requests([[2, 0]], 4000), Sampling(3, (), 1.5), rows=4000)
+    group = sample(
+        on_path(module, fast), starts([[2, 0]], 4000), Sampling(3, (), 1.5), slots=4000, seats=4000
+    )
     counts = Counter(tuple(one.ids) for one in group)
     observed, expected = torch.tensor([counts[tuple(ids)] for ids in sequences]), 4000 * shares
     assert expected.min() > 2
@@ -88,58 +108,85 @@ def test_ids_are_trained_as_sampled_though_their_text_is_another_token():
     logits = torch.zeros(6, 6)
     logits[2, he] = logits[he, llo] = 8
     model = routed(bigram_model(logits))
-    [[one]] = sample(model, [Request([2], [0])], Sampling(2, ()))
+    [one] = sample(model, [([2], 0)], Sampling(2, ()))
     assert one.ids == [he, llo]
-    assert_close(model.score([Group([2], [one.ids])], 1.0, TILE)[0], logits.log_softmax(1)[[2, he], one.ids])
-    assert model.score([Group([2], [[hello]])], 1.0, TILE)[0] < -8
+    assert_close(model.score([one.episode], 1.0, TILE)[0], logits.log_softmax(1)[[2, he], one.ids])
+    assert model.score(episodes_of(([2], [[hello]])), 1.0, TILE)[0] < -8
 
 
 @both_paths
-def test_samples_do_not_depend_on_batching_order_or_path(fast):
-    family = "gemma2"
-    wanted = [*requests(size=5), Request([9, 9], [1, 2]), Request([4, 4, 4], [])]
-    expected = ids_of(sample(routed(tiny_model(family)), wanted, RAGGED))
-    assert list(map(len, expected)) == [5, 5, 5, 2, 0]
-    assert len({len(ids) for group in expected for ids in group}) > 3
-    engine = Engine(on_path(tiny_model(family), fast), 8)
-    for rows, prefill_tokens in [(3, 64), (11, 1), (64, 12)]:
-        assert ids_of(engine.sample(wanted, RAGGED, rows, prefill_tokens)) == expected
-    assert ids_of(engine.sample(wanted[::-1], RAGGED, 10, 64)) == expected[::-1]
-    assert engine.sample([], RAGGED, 4, 4) == []
+@pytest.mark.parametrize("family", ["gemma2", "qwen3_5_text"])
+def test_turns_do_not_depend_on_batching_order_or_path(fast, family):
+    shape = HYBRID if family == "qwen3_5_text" else {}
+    wanted, sampling = [*starts(size=4), ([9, 9], 1)], Sampling(14, RAGGED.end_ids, 0.8)
+    expected = play_turns(engine_for(routed(tiny_model(family, **shape)), sampling), wanted)
+    assert_sampled_as_stock(tiny_model(family, **shape), expected)
+    assert len({tuple(live.mask) for live in expected}) > 5
+    model = on_path(tiny_model(family, **shape), fast)
+    for capacity in [{"slots": 3, "rooms": 2, "seats": 2}, {"rooms": 1}, {"prefill_tokens": 1}][
+        : 3 if fast else 1
+    ]:
+        assert ids_of(play_turns(engine_for(model, sampling, **capacity), wanted)) == ids_of(expected)
+    assert ids_of(play_turns(engine_for(model, sampling, slots=10), wanted[::-1])) == ids_of(expected)[::-1]
+    assert sample(model, [], sampling) == []
+
+
+@both_paths
+def test_a_turn_ends_where_the_caller_says(fast):
+    model = on_path(tiny_model(), fast)
+    [free] = sample(model, [([4], 0)], Sampling(6, ()))
+    [cut] = sample(model, [([4], 0)], Sampling(6, (), stops=lambda turn: list(turn) == free.ids[:3]))
+    assert (cut.ids, cut.stop) == (free.ids[:3], "asked")
 
 
 @both_paths
 @pytest.mark.parametrize("options", [{"temperature": 0}, {"top_k": 1}, {"top_p": 1e-6}])
 def test_greedy_choices_equal_stock_generate(options, fast):
     twin = tiny_model()
-    sampled = sample(on_path(tiny_model(), fast), requests(size=1), Sampling(8, (END,), **options))
-    for prompt, [one] in zip(PROMPTS, sampled, strict=True):
+    sampled = sample(on_path(tiny_model(), fast), starts(size=1), Sampling(8, (END,), **options))
+    for prompt, one in zip(PROMPTS, sampled, strict=True):
         assert prompt + one.ids == twin.generate(torch.tensor([prompt]), max_new_tokens=8)[0].tolist()
 
 
-def test_prompts_are_computed_once_and_finished_rows_are_dropped():
-    model, computed = routed(tiny_model()), []
-    model.stock.model.embed_tokens.register_forward_pre_hook(lambda _, ids: computed.append(ids[0].numel()))
-    sampled = sample(model, requests(size=5), RAGGED)
-    assert computed[0] == sum(map(len, PROMPTS))
-    assert sum(computed[1:]) == sum(len(one.ids) - 1 for group in sampled for one in group)
+def test_every_token_is_computed_once_and_an_episodes_last_never():
+    model = routed(tiny_model())
+    computed = computed_by(model)
+    played = play_turns(engine_for(model, RAGGED), starts(size=5))
+    assert not all(all(live.mask) for live in played)
+    assert computed[0] == 6 + 1, "the second prompt is a prefix of the first"
+    assert sum(computed[1:]) == sum(len(live.ids) - 1 for live in played)
+
+
+def test_a_freed_slot_is_refilled_at_once():
+    model = routed(tiny_model())
+    computed = computed_by(model)
+    sampled = sample(model, starts([[4, 5]], 16), RAGGED, slots=4)
+    assert len({len(live.ids) for live in sampled}) > 3
+    # The batch shrinks only when no episode is left waiting.
+    assert computed[0] == 2 and computed[1:] == sorted(computed[1:], reverse=True) and computed[1] == 4
+
+
+def test_the_plain_path_prefills_each_prompt_once_in_one_padded_batch():
+    model = routed(tiny_model("bloom"))
+    computed = computed_by(model)
+    assert_sampled_as_stock(tiny_model("bloom"), sample(model, starts(PROMPTS[:2], 4), Sampling(3, ())))
+    assert computed == [2 * 5, 8, 8, 8]
 
 
 def test_a_sequence_may_fill_the_context():
     model = routed(tiny_model("gpt2", max_position_embeddings=8))
-    [[one]] = sample(model, [Request([4, 5, 6], [0])], Sampling(5, ()))
+    [one] = sample(model, [([4, 5, 6], 0)], Sampling(5, ()))
     assert len(one.ids) == 5
-    assert_close(torch.tensor(one.logps), expected_logps(model.stock, [([4, 5, 6], [one.ids])]))
+    assert_close(torch.tensor(one.logps), expected_logps(model.stock, [one.episode]))
 
 
 @both_paths
 @pytest.mark.parametrize("options", [{}, {"temperature": 0}, {"top_p": 0.5}])
 def test_logits_that_are_not_finite_stop_the_run(options, fast):
     model = on_path(tiny_model(), fast)
-    engine = Engine(model, 8)
     model.head.weight.data[5] = torch.nan
     with pytest.raises(RunError, match="not finite"):
-        engine.sample(requests(), Sampling(3, (END,), **options), 64, 64)
+        sample(model, starts(), Sampling(3, (END,), **options))
 
 
 def test_the_cache_holds_keys_and_values_for_each_layer_and_key_head():

@@ -1,6 +1,7 @@
 """The logic around CUDA graphs, on the CPU with a stand-in for capture and replay."""
 
 import dataclasses
+import gc
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
@@ -8,13 +9,31 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.models.comparing import assert_samples_as_stock, ids_of, requests, routed, warnings_in
-from tests.tiny import END, FAST_FAMILIES, tiny_model
+from tests.models.comparing import (
+    assert_samples_as_stock,
+    engine_for,
+    ids_of,
+    play_turns,
+    routed,
+    starts,
+    warnings_in,
+)
+from tests.scenarios import assert_equal_to_rounding, record
+from tests.tiny import END, FAST_FAMILIES, HYBRID, tiny_model
+from tests.tuning import tune
+from tetherlm.jobs import opening
+from tetherlm.models import layers
+from tetherlm.models.language_model import LanguageModel
 from tetherlm.ops.backend import PYTORCH
-from tetherlm.rollout.decoder import Capacity, Decoder
-from tetherlm.rollout.engine import Engine
-from tetherlm.rollout.request import Sampling
+from tetherlm.rollout.check import settle_route
+from tetherlm.rollout.decoder import Decoder
+from tetherlm.rollout.engine import Engine, Engines
+from tetherlm.rollout.sampling import Sampling
+from tetherlm.rollout.scheduler import Capacity
 
+KERNELS = dataclasses.replace(
+    PYTORCH, decode_attention=lambda *arguments: PYTORCH.decode_attention(*arguments)
+)
 RAGGED = Sampling(30, (END, 6, 7, 8))
 
 
@@ -42,6 +61,7 @@ def cuda(monkeypatch):
         if state.capturing is None:
             return real_step(decoder, batch)
         state.captured.append(batch)
+        assert not gc.isenabled()
         state.capturing.arguments = decoder, batch
         if batch == state.fails_at:
             raise RuntimeError("operation not permitted when stream is capturing")
@@ -61,49 +81,85 @@ def cuda(monkeypatch):
     return state
 
 
-def as_on_a_gpu():
-    model = routed(tiny_model())
-    model.route.backend, model.route.graphs = dataclasses.replace(PYTORCH), True
-    return model
+def as_on_a_gpu(module):
+    return routed(module, kernels=KERNELS, graphs=True)
 
 
-def plainly_sampled(wanted):
-    return ids_of(Engine(routed(tiny_model()), 6).sample(wanted, RAGGED, 64, 64))
-
-
-def test_graphs_are_captured_once_a_size_and_change_no_sample(cuda, caplog):
-    engine = Engine(as_on_a_gpu(), 6)
+@pytest.mark.parametrize(("family", "shape"), [("llama", {}), ("qwen3_5_text", HYBRID)])
+def test_graphs_are_captured_once_a_size_and_change_no_turn(cuda, caplog, family, shape):
+    engines, eager = Engines(as_on_a_gpu(tiny_model(family, **shape))), routed(tiny_model(family, **shape))
     cuda.captured.clear()
-    # The later calls find the earlier ones' tokens and keys in the buffers.
-    for wanted in (requests(size=16), requests([[8, 9, 10]], 16), requests([[4], [5, 6]], 16)):
-        assert ids_of(engine.sample(wanted, RAGGED, 64, 64)) == plainly_sampled(wanted)
+    # The later rollouts find the earlier ones' tokens and keys in the buffers.
+    for wanted, play in ((starts(size=16), Engine.complete), (starts([[4], [5, 6]], 3), play_turns)):
+        assert ids_of(play(engine_for(engines, RAGGED, slots=48), wanted)) == ids_of(
+            play(engine_for(eager, RAGGED), wanted)
+        )
     assert cuda.captured == [48, 32, 16]
     assert cuda.replays > 20
-    assert not warnings_in(caplog)
+    assert gc.isenabled() and not warnings_in(caplog)
 
 
-@pytest.mark.parametrize("fails_at", [4, 48, 32], ids=["load check", "first step", "mid-rollout"])
-def test_a_failed_capture_falls_back_with_one_warning(cuda, fails_at, caplog):
-    cuda.fails_at = fails_at
-    model, wanted = as_on_a_gpu(), requests(size=16)
-    engine = Engine(model, 6)
-    first, second = (ids_of(engine.sample(wanted, RAGGED, 64, 64)) for _ in range(2))
-    assert first == second == plainly_sampled(wanted)
-    [warning] = warnings_in(caplog)
-    assert "without CUDA graphs" in warning
-    assert "not permitted" in warning
-    assert str(model.route) == "fast, Triton kernels"
-    assert cuda.captured.index(fails_at) == len(cuda.captured) - 1
-    assert cuda.mode == 0
-
-
-def test_a_graph_that_replays_wrongly_is_not_used(cuda, caplog):
-    cuda.stale = True
-    model = as_on_a_gpu()
+@pytest.mark.parametrize("fault", [{"stale": True}, {"fails_at": 4}], ids=["replays wrongly", "fails"])
+def test_a_graph_that_is_faulty_at_load_is_not_used(cuda, fault, caplog):
+    vars(cuda).update(fault)
+    model = as_on_a_gpu(tiny_model())
     assert_samples_as_stock(model)
     [warning] = warnings_in(caplog)
     assert "without CUDA graphs" in warning
-    assert str(model.route) == "fast, Triton kernels"
+    assert (str(model.route), cuda.mode) == ("fast, kernels", 0)
+
+
+def tune_with(monkeypatch, model, folder, **aids):
+    monkeypatch.setattr(
+        opening, "settle_route", lambda module, longest: settle_route(module, longest, **aids)
+    )
+    tune(model, folder, max_steps=2)
+    return record(folder)
+
+
+def test_a_capture_that_fails_later_is_given_up_and_memory_planned_again(
+    cuda, tiny_folder, tmp_path, monkeypatch
+):
+    with_graphs = tune_with(monkeypatch, tiny_folder, tmp_path / "graphs", kernels=KERNELS, graphs=True)
+    cuda.fails_at = 12
+    without = tune_with(monkeypatch, tiny_folder, tmp_path / "failed", kernels=KERNELS, graphs=True)
+    assert_equal_to_rounding(tmp_path / "failed", tmp_path / "graphs")
+    assert (with_graphs["path"], without["path"]) == ("fast, kernels, CUDA graphs", "fast, kernels")
+    assert without["plan"]["parts"]["rollout"] < with_graphs["plan"]["parts"]["rollout"]
+    assert (
+        sum(
+            "without CUDA graphs" in warning and "not permitted" in warning for warning in without["warnings"]
+        )
+        == 1
+    )
+
+
+@pytest.mark.parametrize("phase", ["rollout", "update", "backward"])
+def test_a_compiled_layer_that_fails_after_its_attention_falls_back_cleanly(
+    tiny_folder, tmp_path, monkeypatch, phase
+):
+    calls = []
+
+    def failing_late(forward):
+        def run(layer, hidden, *arguments, **keywords):
+            output = forward(layer, hidden, *arguments, **keywords)
+            calls.append(hidden.shape[1] > 30 and torch.is_grad_enabled())
+            # The third such call is the first that checkpointing repeats.
+            if {"rollout": hidden.shape[1] == 12, "update": calls[-1], "backward": sum(calls) == 3}[phase]:
+                raise torch._dynamo.exc.TorchDynamoException("a new shape")
+            return output
+
+        return run
+
+    tune(tiny_folder, tmp_path / "eager", max_steps=2)
+    score = LanguageModel.score
+    monkeypatch.setattr(LanguageModel, "score", lambda *arguments: score(*arguments[:4], checkpointing=True))
+    monkeypatch.setattr(layers, "_compiled", failing_late)
+    with torch.utils.checkpoint.set_checkpoint_early_stop(False):
+        stored = tune_with(monkeypatch, tiny_folder, tmp_path / "failed", compiling=True)
+    assert_equal_to_rounding(tmp_path / "failed", tmp_path / "eager")
+    assert stored["path"] == "fast"
+    assert sum("without compiled layers" in warning for warning in stored["warnings"]) == 1
 
 
 class Operations(TorchDispatchMode):
@@ -121,9 +177,10 @@ def test_a_step_neither_reads_a_value_nor_uploads_one(family):
     """Either would fail a real capture. The plain decode attention does read one, so it is left out."""
     # GPT-2 looks for a pad id among its inputs, but not during a real capture.
     model = routed(tiny_model(family, pad_token_id=None))
-    model.route.backend = dataclasses.replace(PYTORCH, decode_attention=lambda query, *_: query)
-    decoder = Decoder(model, Sampling(4, (END,), top_k=5, top_p=0.9), Capacity(1, 2, 3))
+    backend = dataclasses.replace(PYTORCH, decode_attention=lambda query, *_: query)
+    model = LanguageModel(model.module, dataclasses.replace(model.route, backend=backend))
+    decoder = Decoder(model, Sampling(4, (END,), top_k=5, top_p=0.9), Capacity(2, 1, 2, 3, 64))
     with torch.no_grad(), Operations() as operations:
         decoder._step(2)
-    assert "index_copy_" in operations.names
+    assert "argmax" in operations.names
     assert not operations.names & {"_local_scalar_dense", "item", "is_nonzero", "nonzero", "lift_fresh"}

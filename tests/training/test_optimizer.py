@@ -1,5 +1,4 @@
 from contextlib import closing
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,14 +7,13 @@ from transformers import get_scheduler
 from tetherlm.distributed.world import World
 from tetherlm.errors import RunError
 from tetherlm.training import optimizer as optimizing
-from tetherlm.training.optimizer import Optimizer, learning_rate_at
+from tetherlm.training.optimizer import Adam, Optimizer, Schedule
 
 
 def optimizer_of(module, max_grad_norm=1.0):
     weights = module.named_parameters()
     masters = {name: one if one.dtype == torch.float32 else one.detach().float() for name, one in weights}
-    trainable = SimpleNamespace(model=SimpleNamespace(module=module), masters=masters)
-    return Optimizer(trainable, World(torch.device("cpu")), max_grad_norm)
+    return Optimizer(module, masters, World(torch.device("cpu")), Adam(max_grad_norm))
 
 
 def network(dtype=torch.float32):
@@ -61,9 +59,8 @@ def test_it_equals_stock_adamw_with_clipping(limit):
 def test_schedules_equal_those_of_transformers(kind, warmup):
     stock = torch.optim.SGD([torch.zeros(1)], lr=0.3)
     schedule = get_scheduler(kind.replace("constant", "constant_with_warmup"), stock, warmup, 10)
-    settings = SimpleNamespace(learning_rate=0.3, warmup_steps=warmup, lr_scheduler_type=kind)
     for done in range(10):
-        assert learning_rate_at(settings, done, 10) == pytest.approx(schedule.get_last_lr()[0])
+        assert Schedule(0.3, kind, warmup, 10).rate(done) == pytest.approx(schedule.get_last_lr()[0])
         stock.step()
         schedule.step()
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, distributed
+from torch.distributed import ProcessGroup
 
 from tetherlm.distributed.devices import choose_device
 from tetherlm.distributed.interrupts import Interrupts
@@ -32,7 +33,12 @@ class _Outcome(NamedTuple):
 class World:
     """`host_group` carries objects and CPU tensors, and `device_group` the tensors on `device`."""
 
-    def __init__(self, device: torch.device, host_group: Any = None, device_group: Any = None) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        host_group: ProcessGroup | None = None,
+        device_group: ProcessGroup | None = None,
+    ) -> None:
         self.device, self._host_group, self.device_group = device, host_group, device_group
         self.rank: int = 0 if host_group is None else host_group.rank()
         self.size: int = 1 if host_group is None else host_group.size()
@@ -131,12 +137,14 @@ def _connect() -> int:
     return distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1
 
 
-def _new_groups(device: torch.device, stack: ExitStack) -> list[Any]:
+def _new_groups(device: torch.device, stack: ExitStack) -> list[ProcessGroup]:
     """For the host and for the device. They are our own, whatever kind of default group a script has made."""
     groups = []
     for backend in ("gloo", "nccl") if device.type == "cuda" else ("gloo",):
         groups.append(distributed.new_group(backend=backend, timeout=_TIMEOUTS[backend]))
         stack.callback(distributed.destroy_process_group, groups[-1])
+    # NCCL takes its buffers when it first connects, and the memory plan must see them.
+    distributed.all_reduce(torch.zeros(1, device=device), group=groups[-1])
     return [groups[0], groups[-1]]
 
 

@@ -1,86 +1,42 @@
-"""A rollout's data, as plain values that can pass between processes and into a checkpoint."""
+"""Played episodes and their rewards, as plain values that can pass between processes."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from statistics import fmean
 
-from tetherlm.memory.planner import Plan
-from tetherlm.models.language_model import LanguageModel
-from tetherlm.models.packing import Group
+from tetherlm.models.chat import Messages
+from tetherlm.models.episode import Episode
 
 
-@dataclass
-class Sample:
-    ids: list[int]
-    sampler_logps: list[float]
+@dataclass(frozen=True)
+class PlayedEpisode:
+    """`sampler_logps` are those of the sampled tokens, as the engine saw them."""
+
+    episode: Episode
+    sampler_logps: tuple[float, ...]
     finished: bool
     text: str
-    reward: float | None
-    rewards: dict[str, float | None]
-    extras: dict[str, Any]
-    # Filled in by the first update on this rollout. `weight` multiplies its token losses; 0 masks it.
-    centred_reward: float = 0.0
-    weight: float = 0.0
-    advantage: float = 0.0
-    entropy: float = 0.0
-    logps: list[float] = field(default_factory=list)
-    ref_logps: list[float] = field(default_factory=list)
 
 
-@dataclass
-class SampledGroup:
+@dataclass(frozen=True)
+class EpisodeReward:
+    """None is unscored. `by_function` is before weighting, and `logged` is what `log_extra` was given."""
+
+    total: float | None
+    by_function: Mapping[str, float | None]
+    logged: Mapping[str, object]
+
+
+@dataclass(frozen=True)
+class Group:
+    """The episodes of one prompt, which is `row` of its set, and a reward for each."""
+
     row: int
-    prompt: Any
-    prompt_ids: list[int]
-    samples: list[Sample]
-
-    def to_json(self) -> dict[str, Any]:
-        return vars(self) | {"samples": [vars(sample) for sample in self.samples]}
-
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> Self:
-        return replace(cls(**stored), samples=[Sample(**sample) for sample in stored["samples"]])
+    prompt: str | Messages
+    played: tuple[PlayedEpisode, ...]
+    rewards: tuple[EpisodeReward, ...]
 
 
-def samples_of(groups: list[SampledGroup]) -> list[Sample]:
-    return [sample for group in groups for sample in group.samples]
-
-
-def token_ids(groups: list[SampledGroup]) -> list[Group]:
-    return [Group(group.prompt_ids, [sample.ids for sample in group.samples]) for group in groups]
-
-
-def tokens_in(model: LanguageModel, groups: list[SampledGroup]) -> int:
-    return sum(
-        model.tokens_in(len(one.prompt_ids), [len(sample.ids) for sample in one.samples]) for one in groups
-    )
-
-
-def micro_batches(
-    model: LanguageModel, groups: list[SampledGroup], plan: Plan
-) -> Iterator[list[list[SampledGroup]]]:
-    """Whole groups, in order: several in one micro-batch, or one that had to be split into several."""
-    batch: list[SampledGroup] = []
-    room = 0
-    for group in groups:
-        tokens = tokens_in(model, [group])
-        if batch and tokens > min(room, plan.split_above):
-            yield [batch]
-            batch = []
-        if tokens > plan.split_above:
-            yield [[part] for part in _split(model, group, plan.split_above)]
-        else:
-            room = (room if batch else plan.micro_batch_tokens) - tokens
-            batch.append(group)
-    if batch:
-        yield [batch]
-
-
-def _split(model: LanguageModel, group: SampledGroup, limit: int) -> list[SampledGroup]:
-    parts: list[SampledGroup] = []
-    for sample in group.samples:
-        if parts and tokens_in(model, [replace(group, samples=[*parts[-1].samples, sample])]) <= limit:
-            parts[-1].samples.append(sample)
-        else:
-            parts.append(replace(group, samples=[sample]))
-    return parts
+def mean_of(values: Iterable[float | None]) -> float | None:
+    present = [value for value in values if value is not None]
+    return fmean(present) if present else None

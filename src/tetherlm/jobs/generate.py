@@ -1,20 +1,25 @@
 """Continuing one prompt."""
 
 import logging
+from contextlib import ExitStack
 from typing import Any
 
 from tetherlm.distributed.devices import choose_device
-from tetherlm.episodes.task import prompt_problem
+from tetherlm.distributed.world import World
+from tetherlm.episodes.checking import prompt_problem
 from tetherlm.errors import InputError
+from tetherlm.jobs.opening import open_for_use
+from tetherlm.memory.plan import Plan, Workload
+from tetherlm.memory.planner import Planner
 from tetherlm.models.chat import PromptEncoder
-from tetherlm.models.check import choose_route
-from tetherlm.models.loading import load_for_use
 from tetherlm.models.source import ModelSource
 from tetherlm.ops.sampling import sample_key
 from tetherlm.progress import Progress
 from tetherlm.readers.messages import Message
-from tetherlm.rollout.engine import Engine
-from tetherlm.rollout.request import Request, Sampling
+from tetherlm.rollout.engine import Engines
+from tetherlm.rollout.live import LiveEpisode
+from tetherlm.rollout.sampling import Sampling
+from tetherlm.rollout.scheduler import Capacity
 from tetherlm.settings import GenerateSettings
 
 log = logging.getLogger(__name__)
@@ -34,20 +39,29 @@ def generate(settings: GenerateSettings, tokenizer: Any, progress: Progress) -> 
         raise InputError(problem[0].upper() + problem[1:])
 
     progress("Generating")
-    with load_for_use(source, settings, device) as model:
-        choose_route(model, len(prompt) + length, compiling=False)
-        ends = tuple(model.end_ids(source.tokenizer))
+    with ExitStack() as stack:
+        model = open_for_use(stack, source, settings, device, len(prompt) + length, compiling=False)
+        ends, count = model.end_ids(source.tokenizer), settings.num_generations
         sampling = Sampling(length, ends, settings.temperature, settings.top_k, settings.top_p)
-        keys = [sample_key(settings.seed, "generate", index) for index in range(settings.num_generations)]
-        completions = Engine(model, len(prompt)).sample([Request(prompt, keys)], sampling, _ROWS, 1)[0]
+        engines, slots = Engines(model), min(_ROWS, count)
+        planner = Planner(
+            model, {}, Workload(1, slots, len(prompt), length), World(device), None, None, engines.release
+        )
+        starts = [(prompt, sample_key(settings.seed, "generate", place)) for place in range(count)]
+
+        def sample(plan: Plan) -> list[LiveEpisode]:
+            capacity = Capacity(plan.rollout_rows, 1, plan.rollout_rows, len(prompt), len(prompt))
+            return engines.new(sampling, capacity).complete(starts)
+
+        episodes = planner.within("rollout", sample)
     return [
         {
-            "completion": source.tokenizer.decode(ids, skip_special_tokens=True),
-            "completion_ids": ids,
-            "finished": finished,
-            "logprob": sum(logps),
+            "completion": source.tokenizer.decode(live.ids, skip_special_tokens=True),
+            "completion_ids": live.ids,
+            "finished": live.stop != "length",
+            "logprob": sum(live.logps),
         }
-        for ids, logps, finished in completions
+        for live in episodes
     ]
 
 

@@ -35,7 +35,7 @@ def grpo(
         _check_reporting(settings, callback)
         judge = Judge(settings)
         progress("Starting")
-        from tetherlm.jobs.grpo.job import train_grpo
+        from tetherlm.jobs.grpo.start import train_grpo
 
         return train_grpo(settings, judge, tokenizer, callback, progress)
 
@@ -52,7 +52,7 @@ def pretrain(
             expand_paths([settings.corpus])
         _check_reporting(settings, callback)
         progress("Starting")
-        from tetherlm.jobs.pretrain.job import pretrain
+        from tetherlm.jobs.pretrain.start import pretrain
 
         return pretrain(settings, tokenizer, callback, progress)
 
@@ -62,7 +62,7 @@ def evaluate(settings: EvalSettings, tokenizer: Any = None) -> dict[str, Any]:
         check_source(settings.prompts)
         judge = Judge(settings)
         progress("Starting")
-        from tetherlm.jobs.evaluate.job import evaluate
+        from tetherlm.jobs.evaluate.start import evaluate
 
         return evaluate(settings, judge, tokenizer, progress)
 

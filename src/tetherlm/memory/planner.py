@@ -1,11 +1,11 @@
-"""The memory plan: how much is done at once. It changes no random number, and gradients only by rounding."""
+"""Chooses the largest useful plan within the budget, and a smaller one if memory runs out all the same."""
 
 import gc
 import logging
 import math
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, fields, replace
-from typing import Any, Literal, Self, TypeVar
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Literal, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,8 +13,10 @@ from torch import Tensor
 from tetherlm.distributed.world import World
 from tetherlm.errors import InputError, RunError
 from tetherlm.memory import gauges
-from tetherlm.memory.costs import LOGIT_BYTES, Demand, measure_costs
+from tetherlm.memory.costs import LOGIT_BYTES, measure_costs
+from tetherlm.memory.plan import PREFIX_MULTIPLE, Plan, Workload
 from tetherlm.models.language_model import LanguageModel
+from tetherlm.models.route import AidFailed
 from tetherlm.text import size_text
 
 log = logging.getLogger(__name__)
@@ -23,46 +25,38 @@ T = TypeVar("T")
 
 # Larger sizes would cost memory for little gain. Those for a GPU are estimates.
 _USEFUL_TILE = {"cpu": 2**21, "cuda": 2**27}
-_USEFUL_ACTIVATION_BYTES = {"cpu": 2**30, "cuda": 2**35}
+_USEFUL_ACTIVATION_BYTES = {"cpu": 2**30 * 4 // 3, "cuda": 2**35}
 _SMALLEST_TILE = 2**18
 
 
-@dataclass(frozen=True)
-class Plan:
-    """Groups are packed up to `micro_batch_tokens`. A larger one goes alone, under the next two limits."""
+class Planner:
+    """Plans within `budget`, or what is free. A `stored` plan is kept if it still fits.
 
-    rollout_rows: int
-    micro_batch_tokens: int
-    checkpoint_above: int
-    split_above: int
-    head_tile: int
-
-
-class Memory:
-    """Plans within `budget`, or what is free. A `stored` plan is kept if it still fits."""
+    Before work is started again, `release` frees what earlier work keeps, such as a GPU's cache.
+    """
 
     def __init__(
         self,
         model: LanguageModel,
-        masters: dict[str, Tensor],
-        demand: Demand,
+        masters: Mapping[str, Tensor],
+        workload: Workload,
         world: World,
         budget: int | None,
-        stored: dict[str, Any] | None = None,
+        stored: Plan | None = None,
+        release: Callable[[], None] = lambda: None,
     ) -> None:
-        self._demand, self._device = demand, model.device
-        self.release_cache: Callable[[], None] = lambda: None
-        self._costs = measure_costs(model, masters, demand, world.size)
-        self._sequence, self._group = (
-            model.tokens_in(demand.prompt_length, [demand.completion_length] * count)
-            for count in (1, demand.group_size)
-        )
+        self._release = release
+        self._model, self._masters, self._workload, self._processes = model, masters, workload, world.size
+        self._device, self._loaded = model.device, gauges.in_use(model.device)
+        self._costs = measure_costs(model, masters, workload, world.size, self._loaded)
+        self._sequence = workload.prompt_length + workload.completion_length - 1
+        repeated = workload.completion_length - 1 if model.route.fast else self._sequence
+        self._group = self._sequence + (workload.group_size - 1) * repeated
         self._bounded = budget is not None and model.device.type == "cuda"
-        possible = self._costs.fixed["loaded"] + int(0.95 * gauges.free(model.device))
+        possible = self._loaded + int(0.95 * gauges.free(model.device))
         self.budget = budget or possible
-        trains_all = bool(masters and model.layers) and model.module is model.stock
-        plans = world.gather(lambda: self._choose(min(self.budget, possible), stored or {}, trains_all))
-        self.plan = min(plans, key=self._estimate)
+        self._usable = min(self.budget, possible)
+        self.plan = min(world.gather(lambda: self._choose(stored)), key=self._estimate)
 
     def __enter__(self) -> Self:
         if self._bounded:
@@ -74,22 +68,22 @@ class Memory:
         if self._bounded:
             torch.cuda.set_per_process_memory_fraction(1.0, self._device)
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> dict[str, object]:
         sizes = {
             "budget": self.budget,
             "estimate": self._estimate(self.plan),
             "parts": self._parts(self.plan),
         }
-        return sizes | asdict(self.plan)
+        return {**sizes, **self.plan.stored()}
 
     def __str__(self) -> str:
         plan = self.plan
         parts = ", ".join(
             f"{name.replace('_', ' ')} {size_text(n)}" for name, n in self._parts(plan).items() if n
         )
-        notes = [f"{plan.rollout_rows} completions at a time"] * self._demand.samples
+        notes = [f"{plan.rollout_rows} completions at a time"] * self._workload.samples
         notes.append(f"micro-batches of {plan.micro_batch_tokens:,} tokens")
-        if plan.checkpoint_above < min(self._group, plan.split_above):
+        if plan.checkpoint_above < plan.split_above:
             notes.append(f"activation checkpointing above {plan.checkpoint_above:,}")
         if plan.split_above < self._group:
             notes.append(f"groups split above {plan.split_above:,}")
@@ -98,72 +92,74 @@ class Memory:
     def brief(self) -> str:
         return f"at most {size_text(self._estimate(self.plan))} of {size_text(self.budget)}"
 
-    def rows_at_once(self, group_size: int) -> int:
-        """In smaller groups than were planned for, fewer rows share a prompt's cache, so fewer fit."""
-        rows = self.plan.rollout_rows
-        if group_size >= self._demand.group_size:
-            return rows
-        each = self._costs.prompt + group_size * self._costs.row
-        return min(rows, max(1, self._rollout_bytes(rows) // each * group_size))
+    @property
+    def forward_tokens(self) -> int:
+        """The tokens that a pass without gradients may hold."""
+        return max(1, self._parts(self.plan)["activations"] // self._costs.forward_token)
+
+    def slots_and_rooms(self, groups: int, group_size: int) -> tuple[int, int]:
+        """For a rollout of this shape. In smaller groups than were planned, fewer slots share a room."""
+        planned = self._rollout_bytes(self.plan.rollout_rows)
+        for slots in range(min(self.plan.rollout_rows, groups * group_size), 1, -1):
+            if self._cache_bytes(slots, rooms := _rooms(slots, groups, group_size)) <= planned:
+                return slots, rooms
+        return 1, 1
 
     def within(self, phase: Literal["rollout", "update"], work: Callable[[Plan], T]) -> T:
-        """`work`'s result. It is started again, with a smaller plan, each time that memory runs out."""
+        """`work`'s result. It is started again, with a new plan, if memory runs out or an aid fails."""
         while True:
             try:
                 return work(self.plan)
-            except torch.OutOfMemoryError:
-                pass  # Only leaving this block frees the failed attempt's tensors.
-            if (smaller := self._halved(phase)) == self.plan:
-                raise RunError(
-                    f"Memory ran out in the {phase}, with the smallest plan. Free the device of other "
-                    "programs, raise --memory, or use --lora-r 16."
+            except AidFailed as failure:
+                self._model.fall_back(failure)
+                self._costs = measure_costs(
+                    self._model, self._masters, self._workload, self._processes, self._loaded
                 )
-            log.warning("Memory ran out in the %s. Trying again with a smaller plan.", phase)
-            self.plan = smaller
-            self.release_cache()
+                self.plan = self._choose(None)
+            except torch.OutOfMemoryError:
+                self._shrink(phase)
+            # Only now that the exception is gone can the failed attempt's tensors be freed.
+            self._release()
             gc.collect()
             torch.cuda.empty_cache()
 
-    def _choose(self, budget: int, stored: dict[str, Any], trains_all: bool) -> Plan:
-        smallest = Plan(1, 1, 1, self._sequence, _SMALLEST_TILE)
+    def _choose(self, stored: Plan | None) -> Plan:
+        budget, smallest = self._usable, Plan(1, 1, 1, self._sequence, _SMALLEST_TILE)
         if self._estimate(smallest) > budget:
-            raise self._refusal(budget, smallest, trains_all)
+            raise self._refusal(smallest)
+        if stored and self._estimate(stored) <= budget:
+            return stored
         if stored:
-            kept = Plan(*(stored[field.name] for field in fields(Plan)))
-            if self._estimate(kept) <= budget:
-                return kept
-            log.warning("The run's memory plan no longer fits. A new one changes results only by rounding.")
+            log.warning("The run's memory plan does not fit now. A new one changes results only by rounding.")
         # A process's size differs a little between starts, and the plan should still fit when it resumes.
         headroom = budget // 50 if self._device.type == "cpu" else 0
         return self._largest(max(budget - headroom, self._estimate(smallest)), smallest)
 
     def _largest(self, budget: int, plan: Plan) -> Plan:
         """The head gets up to a tenth of what is spare, the rollout up to half, and scoring the rest."""
-        costs, demand, kind = self._costs, self._demand, self._device.type
+        costs, workload, kind = self._costs, self._workload, self._device.type
         spare = budget - self._estimate(plan)
         tile = min(_USEFUL_TILE[kind], plan.head_tile + spare // 10 // LOGIT_BYTES)
         for_rollout = self._rollout_bytes(1) + spare // 2
-        batches = (
-            math.ceil(demand.groups / count) * demand.group_size for count in range(1, demand.groups + 1)
-        )
+        every, most = workload.groups * workload.group_size, for_rollout // max(1, costs.slot)
         rows = next(
-            n
-            for n in (*batches, *range(demand.group_size - 1, 0, -1))
-            if self._rollout_bytes(n) <= for_rollout
+            n for n in range(min(every, max(1, most)), 0, -1) if self._rollout_bytes(n) <= for_rollout
         )
         plan = replace(plan, rollout_rows=rows, head_tile=tile)
 
         room = budget - self._estimate(plan) + self._parts(plan)["activations"]
-        fitting = max(1, room // costs.token)
-        useful = min(demand.groups * self._group, _USEFUL_ACTIVATION_BYTES[kind] // costs.short_token or 1)
+        fitting, shared = max(1, room // costs.token), workload.shared_prefix * self._model.route.fast
+        step = shared + workload.groups * (self._group - shared)
+        useful = min(step, max(1, _USEFUL_ACTIVATION_BYTES[kind] // costs.token))
         # Where even one group needs checkpointing, a GPU is still kept busier by several.
         checkpoints_anyway = kind == "cuda" and fitting < self._group
         packed = min(useful, room // costs.checkpointed_token if checkpoints_anyway else fitting)
-        checkpoint_above = min(fitting, max(packed, self._group))
-        split_above = max(checkpoint_above, packed, min(room // costs.checkpointed_token, self._group))
+        wanted = max(packed, self._group, min(step, PREFIX_MULTIPLE * shared))
+        checkpoint_above = min(fitting, wanted)
+        split_above = max(checkpoint_above, packed, min(room // costs.checkpointed_token, wanted))
         return Plan(rows, packed, checkpoint_above, split_above, tile)
 
-    def _halved(self, phase: str) -> Plan:
+    def _shrink(self, phase: str) -> None:
         """The failing phase shrinks first. A GPU keeps the rollout's cache, so each can crowd the other."""
         plan = self.plan
         fewer_rows = replace(plan, rollout_rows=max(1, plan.rollout_rows // 2))
@@ -178,10 +174,20 @@ class Memory:
             max(_SMALLEST_TILE, plan.head_tile // 2),
         )
         choices = (fewer_rows, fewer_tokens) if phase == "rollout" else (fewer_tokens, fewer_rows)
-        return next((choice for choice in choices if choice != plan), plan)
+        if choices == (plan, plan):
+            raise RunError(
+                f"Memory ran out in the {phase}, with the smallest plan. Free the device of other "
+                "programs, raise --memory, or use --lora-r 16."
+            ) from None
+        log.warning("Memory ran out in the %s. Trying again with a smaller plan.", phase)
+        self.plan = next(choice for choice in choices if choice != plan)
 
-    def _rollout_bytes(self, rows: int) -> int:
-        return math.ceil(rows / self._demand.group_size) * self._costs.prompt + rows * self._costs.row
+    def _rollout_bytes(self, slots: int) -> int:
+        return self._cache_bytes(slots, _rooms(slots, self._workload.groups, self._workload.group_size))
+
+    def _cache_bytes(self, slots: int, rooms: int) -> int:
+        spare = self._model.route.graphs or self._model.route.compiled
+        return rooms * self._costs.room + (slots + spare) * self._costs.slot
 
     def _parts(self, plan: Plan) -> dict[str, int]:
         costs, largest = self._costs, max(plan.split_above, self._sequence)
@@ -194,17 +200,20 @@ class Memory:
     def _estimate(self, plan: Plan) -> int:
         return sum(self._parts(plan).values())
 
-    def _refusal(self, budget: int, smallest: Plan, trains_all: bool) -> InputError:
+    def _refusal(self, smallest: Plan) -> InputError:
         # Rounded up, since what is in use differs a little from one start to the next.
         least = math.ceil(self._estimate(smallest) * 1.02 / 2**24) * 16
-        limit = (
-            f"--memory is {size_text(budget)}"
-            if budget == self.budget
-            else f"Only {size_text(budget)} is free"
-        )
+        usable = size_text(self._usable)
+        limit = f"--memory is {usable}" if self._usable == self.budget else f"Only {usable} is free"
+        trains_all = bool(self._masters and self._model.layers) and self._model.module is self._model.stock
         fixes = ["train an adapter (--lora-r 16)"] * trains_all
-        fixes += ["keep no reference (--beta 0)"] * (trains_all and self._demand.keeps_reference)
+        fixes += ["keep no reference (--beta 0)"] * (trains_all and self._workload.keeps_reference)
         return InputError(
             f"{limit}, and this job needs at least {least}MiB. Give it that much (--memory {least}MiB), or "
             f"{', '.join([*fixes, 'use shorter sequences'])}, or a smaller model."
         )
+
+
+def _rooms(slots: int, groups: int, group_size: int) -> int:
+    """Twice what full groups would need, since a group's last episode holds its room while others start."""
+    return min(groups, slots, 2 * math.ceil(slots / group_size))

@@ -1,14 +1,17 @@
 """LoRA adapters, through peft, which is slow to import and so is imported on use."""
 
 from pathlib import Path
-from typing import Any
 
 import torch
+from torch import nn
+from transformers import PreTrainedModel
 
 from tetherlm.errors import InputError
 
 
-def add_lora(module: Any, rank: int, alpha: float, targets: list[str] | None, seed: int) -> Any:
+def add_lora(
+    module: PreTrainedModel, rank: int, alpha: float, targets: list[str] | None, seed: int
+) -> PreTrainedModel:
     """`module` with a new adapter, which starts out changing nothing."""
     from peft import LoraConfig, get_peft_model
     from transformers.pytorch_utils import Conv1D
@@ -44,7 +47,7 @@ def add_lora(module: Any, rank: int, alpha: float, targets: list[str] | None, se
             raise InputError(f"LoRA cannot be added: {reason} Check --lora-target-modules.") from error
 
 
-def load_adapter(base: Any, name: str) -> Any:
+def load_adapter(base: PreTrainedModel, name: str) -> PreTrainedModel:
     from huggingface_hub import hf_hub_download
     from peft import PeftModel
 
@@ -55,7 +58,7 @@ def load_adapter(base: Any, name: str) -> Any:
     return PeftModel.from_pretrained(base, name, is_trainable=True, torch_device="cpu")
 
 
-def without_peft(module: Any) -> Any:
+def without_peft(module: PreTrainedModel) -> PreTrainedModel:
     """The transformers model inside, with its adapter's layers still in place."""
     if not hasattr(module, "get_base_model"):
         return module
@@ -67,7 +70,7 @@ def without_peft(module: Any) -> Any:
     return stock
 
 
-def _tied_layers(module: Any) -> set[Any]:
+def _tied_layers(module: PreTrainedModel) -> set[nn.Module]:
     layers = module.get_input_embeddings(), module.get_output_embeddings()
     return set(layers) if layers[1] is not None and layers[0].weight is layers[1].weight else set()
 

@@ -4,6 +4,7 @@ from functools import cached_property
 from typing import Any
 
 import jinja2
+from transformers import PreTrainedTokenizerBase
 
 from tetherlm.errors import InputError
 from tetherlm.settings import ChatOptions, flag
@@ -14,7 +15,7 @@ _PLACEHOLDER = "placeholder"
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Any, options: ChatOptions) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, options: ChatOptions) -> None:
         self._tokenizer, self._options = tokenizer, options
         self._chatting = options.chat != "off" and bool(tokenizer.chat_template)
         self._why_not = "chat is 'off'" if options.chat == "off" else "this model has no chat template"

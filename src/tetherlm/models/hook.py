@@ -1,38 +1,66 @@
-"""The attention hook. A model keeps its own forward, and hands each attention call to the caller's layout."""
+"""The attention hook. A model keeps its own forward, and hands the mixing of tokens to our layout."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Protocol
 
 import torch
-from torch import Tensor
-from transformers import AttentionInterface
+from torch import Tensor, nn
+from transformers import AttentionInterface, PreTrainedConfig
 
 from tetherlm.ops.attention import AttentionOptions
 
-# (query (N, heads, D), key and value (N, key heads, D), options) -> (N, heads, D), once a layer, in order.
-Layout = Callable[[Tensor, Tensor, Tensor, AttentionOptions], Tensor]
-
 HOOK = "tetherlm"
-LAYOUT_KEYWORD = "tetherlm_layout"
+
+# What a recurrent layer remembers, with one row a sequence. It is empty at the start of a text.
+State = dict[str, Tensor]
+# A recurrent layer: `(sequences, tokens, width)` and the state before, to its output and the state after.
+Mixer = Callable[[Tensor, State], tuple[Tensor, State]]
 
 _HARMLESS_TENSORS = ("position_ids", "cache_position")
+
+
+class Layout(Protocol):
+    """Knows which of a pass's N tokens follow which. Each layer calls one method, in the layers' order."""
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        """`(N, heads, Dv)`, for `query (N, heads, D)`, and `key` and `value (N, key heads, ...)`."""
+
+    def mix(self, mixer: Mixer, hidden: Tensor) -> Tensor:
+        """A recurrent layer's output for `hidden (N, width)`."""
 
 
 class UnsupportedModel(Exception):
     """Why a model cannot take a faster path."""
 
 
-class LayoutCarrier:
-    """Hides a layout from the compiler, which would compile a layer again for each function it is passed."""
+@dataclass(frozen=True)
+class Pass:
+    """One forward pass of ours. With no `layout`, as on the plain path, attention is the model's own."""
 
-    def __init__(self, layout: Layout) -> None:
-        self.layout = layout
+    config: PreTrainedConfig
+    layout: Layout | None
+    compiled: bool = False
+    checkpointing: bool = False
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Outside this a model is stock, so that a reward or a callback can use it."""
+        token = current_pass.set(self)
+        try:
+            with attention_set_to(self.config, HOOK if self.layout else self.config._attn_implementation):
+                yield
+        finally:
+            current_pass.reset(token)
+
+
+current_pass: ContextVar[Pass | None] = ContextVar("current_pass", default=None)
 
 
 @contextmanager
-def attention_set_to(config: Any, implementation: str) -> Iterator[None]:
-    """Outside our own calls a model stays stock, so that a reward or a callback can use it."""
+def attention_set_to(config: PreTrainedConfig, implementation: str) -> Iterator[None]:
     original = config._attn_implementation
     config._attn_implementation = implementation
     try:
@@ -44,7 +72,7 @@ def attention_set_to(config: Any, implementation: str) -> Iterator[None]:
 # A compiled layer breaks here, so that layouts are plain Python and their shapes cause no recompiling.
 @torch.compiler.disable
 def _attend(
-    module: Any,
+    module: nn.Module,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -52,20 +80,20 @@ def _attend(
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
-    **kwargs: Any,
+    s_aux: Tensor | None = None,
+    **kwargs: object,
 ) -> tuple[Tensor, None]:
-    if LAYOUT_KEYWORD not in kwargs:
-        raise UnsupportedModel("its layers do not pass keywords on to attention")
     extras = [
         name for name, extra in kwargs.items() if torch.is_tensor(extra) and name not in _HARMLESS_TENSORS
     ]
     if attention_mask is not None or extras:
         raise UnsupportedModel(f"its attention takes {extras[0] if extras else 'a mask of its own'}")
-    options = AttentionOptions(
-        query.shape[-1] ** -0.5 if scaling is None else scaling, sliding_window, softcap
-    )
+    running = current_pass.get()
+    assert running and running.layout
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
-    return kwargs[LAYOUT_KEYWORD].layout(query, key, value, options)[None], None
+    output = running.layout.attend(query, key, value, AttentionOptions(scale, sliding_window, softcap, s_aux))
+    return output[None], None
 
 
 AttentionInterface.register(HOOK, _attend)

@@ -1,119 +1,183 @@
 """A causal model, run on the fast path or through its stock forward, behind one interface."""
 
 import copy
-from collections import defaultdict
-from typing import Any, Self
+import inspect
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tetherlm.models.adapters import without_peft
-from tetherlm.models.hook import HOOK, LAYOUT_KEYWORD, Layout, LayoutCarrier, attention_set_to
-from tetherlm.models.layers import override_forwards
-from tetherlm.models.packing import Group, Pack, completion_tokens, pack
-from tetherlm.models.route import Route
+from tetherlm.models.episode import Episode
+from tetherlm.models.hook import Layout, Pass
+from tetherlm.models.route import AidFailed, Route
+from tetherlm.models.tree_layout import TreeLayout
+from tetherlm.ops.autograd import take_rows
 from tetherlm.ops.head import head_logprobs, logprobs
 from tetherlm.ops.logits import LogitTransform
+from tetherlm.ops.tree import Branch, TokenTree, shared_tokens
+
+# On the plain path, a sequence joins a batch if padding adds no more than this share to it.
+_MOST_PADDING = 0.25
+
+
+class Scores(NamedTuple):
+    """Float32, for every sampled token of some episodes, in order. Entropies carry no gradient."""
+
+    logps: Tensor
+    entropies: Tensor
+
+
+class Features(NamedTuple):
+    """A row for each distinct context and next token. `which` has the row of each sampled token, in order."""
+
+    rows: Tensor
+    targets: Tensor
+    which: Tensor
 
 
 class LanguageModel:
-    """Wraps `module` until it is closed. `models.check.choose_route` decides how it is run."""
+    """`module` needs `layers.our_forwards` on it. `rollout.check.settle_route` finds its `route`."""
 
-    def __init__(self, module: Any, route: Route | None = None) -> None:
-        self.module, self.stock = module, without_peft(module)
-        self.route = route or Route()
+    def __init__(self, module: nn.Module, route: Route) -> None:
+        self.module = module
+        self.stock: PreTrainedModel = without_peft(module)
         self.config = self.stock.config.get_text_config()
-        self.head = self.stock.get_output_embeddings()
-        self.device, self.dtype = self.stock.device, self.stock.dtype
+        self.head: nn.Linear = self.stock.get_output_embeddings()
+        self.device: torch.device = self.stock.device
+        self.dtype: torch.dtype = self.stock.get_input_embeddings().weight.dtype
         self.layers = [part for part in self.stock.modules() if isinstance(part, GradientCheckpointingLayer)]
-        self._overridden = override_forwards(self.stock, self.route)
+        # Shared with a frozen copy, so that the same code always scores both.
+        self._routes = [route]
 
-    def __enter__(self) -> Self:
-        return self
+    @property
+    def route(self) -> Route:
+        return self._routes[-1]
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        """Leaves the module stock again."""
-        while self._overridden:
-            del self._overridden.pop().forward
+    def fall_back(self, failure: AidFailed) -> None:
+        self._routes.append(self.route.without(failure.aid, str(failure)))
 
     def frozen_copy(self) -> "LanguageModel":
-        """This model as it is now, for a reference. Weights that are not trained are shared, not copied."""
+        """This model as it is now, for a reference. Weights that are not trained are shared, not copied.
+
+        Score with it under `no_grad`: its weights ask for gradients as ours do, to share our compiled layers.
+        """
         shared = {id(weight): weight for weight in self.module.parameters() if not weight.requires_grad}
-        self.close()
-        module = copy.deepcopy(self.module, shared).requires_grad_(False)
-        self._overridden = override_forwards(self.stock, self.route)
-        return LanguageModel(module, self.route)
+        frozen = LanguageModel(copy.deepcopy(self.module, shared), self.route)
+        frozen._routes = self._routes
+        return frozen
 
-    def end_ids(self, tokenizer: Any) -> list[int]:
+    def end_ids(self, tokenizer: PreTrainedTokenizerBase) -> tuple[int, ...]:
         declared = [self.stock.generation_config.eos_token_id, tokenizer.eos_token_id]
-        return sorted(
-            {one for ids in declared if ids is not None for one in ([ids] if isinstance(ids, int) else ids)}
-        )
+        ids = {one for ids in declared if ids is not None for one in ([ids] if isinstance(ids, int) else ids)}
+        return tuple(sorted(ids))
 
-    def tokens_in(self, prompt: int, completions: list[int]) -> int:
-        """How many tokens scoring computes, for a prompt and completions of these lengths."""
-        return prompt * (1 if self.route.fast else len(completions)) + sum(completions) - len(completions)
+    def tree_of(self, branches: Sequence[Branch]) -> TokenTree:
+        # Each fork costs a recurrent layer a call of its own, so such a model shares only whole prompts.
+        return TokenTree.of(branches, whole_prompts=bool(self.route.states))
 
-    def score(self, groups: list[Group], temperature: float, tile: int) -> tuple[Tensor, Tensor]:
-        """Float32 log-probs and entropies of every completion token, in order."""
-        features, targets = self.features(groups), completion_tokens(groups, self.device)
+    def shared_tokens(self, first: Branch, second: Branch) -> int:
+        """How many tokens a pass over both computes only once."""
+        return shared_tokens(first, second, bool(self.route.states)) if self.route.fast else 0
+
+    def computed_tokens(self, episodes: Sequence[Episode]) -> int:
+        """By one pass over these, padding aside."""
+        branches = [episode.branch for episode in episodes]
+        return len(self.tree_of(branches)) if self.route.fast else sum(branch.length for branch in branches)
+
+    def score(
+        self, episodes: Sequence[Episode], temperature: float, tile: int, checkpointing: bool = False
+    ) -> Scores:
+        """About `tile` logits exist at once."""
+        rows, targets, which = self.features(episodes, checkpointing)
+        if self.route.fast:
+            weight, bias, transform = self.head.weight, self.head.bias, self.transform(temperature)
+            scores = head_logprobs(rows, weight, bias, targets, transform, tile, self.route.backend)
+        else:
+            scores = logprobs(self.logits(rows, temperature), targets)
+        return Scores(*(take_rows(values, which) for values in scores))
+
+    def features(self, episodes: Sequence[Episode], checkpointing: bool = False) -> Features:
+        """`logits` turns the rows into distributions."""
+        targets = np.array([token for episode in episodes for token in episode.sampled_ids])
         if not self.route.fast:
-            return logprobs(self.logits(features, temperature), targets)
-        transform = self.transform(temperature)
-        return head_logprobs(
-            features, self.head.weight, self.head.bias, targets, transform, tile, self.route.backend
-        )
+            rows = self._stock_logits(episodes, checkpointing)
+            return Features(rows, self._tensor(targets), torch.arange(len(rows), device=self.device))
+        tree = self.tree_of([episode.branch for episode in episodes])
+        pairs = zip(tree.paths, episodes, strict=True)
+        nodes = np.concatenate([path[len(one.prompt_ids) - 1 :][one.sampled_places] for path, one in pairs])
+        vocabulary = len(self.head.weight)
+        distinct, which = np.unique(nodes * vocabulary + targets, return_inverse=True)
+        nodes, targets = np.divmod(distinct, vocabulary)
+        layout = TreeLayout(tree, self.route.backend, self.device)
+        hidden = self.hidden(layout.ids, layout.positions, layout, checkpointing)
+        return Features(take_rows(hidden, self._tensor(nodes)), self._tensor(targets), self._tensor(which))
 
-    def features(self, groups: list[Group]) -> Tensor:
-        """A row for each completion token, from which `logits` gives that token's distribution."""
-        if not self.route.fast:
-            return self._stock_logits(groups)
-        packed = pack(groups, self.device)
-        hidden = self.hidden(packed.ids, packed.positions, self.packed_layout(packed))
-        return hidden.index_select(0, packed.predictors)
+    def logits(self, rows: Tensor, temperature: float = 1.0) -> Tensor:
+        return self.transform(temperature)(self.raw_logits(rows) if self.route.fast else rows)
 
-    def logits(self, features: Tensor, temperature: float = 1.0) -> Tensor:
-        return self.transform(temperature)(self.head(features) if self.route.fast else features)
+    def raw_logits(self, hidden: Tensor) -> Tensor:
+        with Pass(self.config, None).running():
+            return self.head(hidden)
 
     def transform(self, temperature: float) -> LogitTransform:
         """What is left to do to the output layer's product, or on the plain path to the stock logits."""
         if not self.route.fast:
             return LogitTransform(temperature=temperature)
-        scale = (getattr(self.config, "logit_scale", None) or 1) / (
-            getattr(self.config, "logits_scaling", None) or 1
+        factor, divisor = (
+            getattr(self.config, name, None) or 1 for name in ("logit_scale", "logits_scaling")
         )
-        return LogitTransform(scale, getattr(self.config, "final_logit_softcapping", None), temperature)
+        return LogitTransform(
+            factor / divisor, getattr(self.config, "final_logit_softcapping", None), temperature
+        )
 
-    def packed_layout(self, packed: Pack) -> Layout:
-        attend = self.route.backend.packed_attention
-        return lambda query, key, value, options: attend(query, key, value, packed.segments, options)
-
-    def hidden(self, ids: Tensor, positions: Tensor, layout: Layout) -> Tensor:
-        """`(N, H)`: the output layer's input for N tokens, whose attention `layout` computes."""
-        with attention_set_to(self.config, HOOK):
+    def hidden(self, ids: Tensor, positions: Tensor, layout: Layout, checkpointing: bool = False) -> Tensor:
+        """`(N, H)`: the output layer's input for N tokens, which `layout` mixes."""
+        # A single token would be compiled as a case of its own.
+        compiled = self.route.compiled and len(ids) > 1
+        with Pass(self.config, layout, compiled, checkpointing).running():
             outputs = self.stock.get_decoder()(
-                input_ids=ids[None],
-                position_ids=positions[None],
-                use_cache=False,
-                **{LAYOUT_KEYWORD: LayoutCarrier(layout)},
+                input_ids=ids[None], position_ids=positions[None], use_cache=False
             )
         return outputs[0].squeeze(0)
 
-    def _stock_logits(self, groups: list[Group]) -> Tensor:
-        # Only sequences of one length share a batch: that needs no padding, which models treat differently.
-        sequences = [(prompt + ids[:-1], len(ids)) for prompt, completions in groups for ids in completions]
-        by_length = defaultdict(list)
-        for row, (ids, _) in enumerate(sequences):
-            by_length[len(ids)].append(row)
+    def _stock_logits(self, episodes: Sequence[Episode], checkpointing: bool) -> Tensor:
+        """Padding goes at the end, where no real token of a causal model can see it."""
+        trims = "logits_to_keep" in inspect.signature(self.stock.forward).parameters
         logits: dict[int, Tensor] = {}
-        for rows in by_length.values():
-            inputs = torch.tensor([sequences[row][0] for row in rows], device=self.device)
-            batch = self.stock(
-                input_ids=inputs, attention_mask=torch.ones_like(inputs), use_cache=False
-            ).logits
-            logits.update(zip(rows, batch.unbind(), strict=True))
-        return torch.cat([logits[row][-kept:] for row, (_, kept) in enumerate(sequences)])
+        for members in self._padded_batches(episodes):
+            branches = [episodes[index].branch for index in members]
+            width = branches[0].length
+            ids = self._tensor(
+                np.array([(*one.prompt, *one.rest, *[0] * (width - one.length)) for one in branches])
+            )
+            wanted = {"logits_to_keep": width + 1 - min(len(one.prompt) for one in branches)} if trims else {}
+            with Pass(self.config, None, checkpointing=checkpointing).running():
+                batch = self.stock(
+                    input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **wanted
+                )
+            for index, own in zip(members, batch.logits.unbind(), strict=True):
+                first = len(episodes[index].prompt_ids) - 1 - (width - len(own))
+                logits[index] = own.index_select(
+                    0, self._tensor(np.array(episodes[index].sampled_places) + first)
+                )
+        return torch.cat([logits[index] for index in range(len(episodes))])
+
+    def _padded_batches(self, episodes: Sequence[Episode]) -> Iterator[list[int]]:
+        """Episodes of like length, the longest first."""
+        lengths = [episode.branch.length for episode in episodes]
+        stretch = 1 + _MOST_PADDING * self.route.pads
+        members: list[int] = []
+        for index in sorted(range(len(episodes)), key=lambda index: -lengths[index]):
+            if members and lengths[index] * stretch < lengths[members[0]]:
+                yield members
+                members = []
+            members.append(index)
+        yield members
+
+    def _tensor(self, values: np.ndarray) -> Tensor:
+        return torch.from_numpy(values).to(self.device)

@@ -1,7 +1,8 @@
-"""Faster or leaner forwards for a model's layers, set on the instances so that they can be taken off."""
+"""Our forwards for a model's modules. They are set on the instances, and act only during a pass of ours."""
 
-from collections.abc import Callable
-from functools import cache, partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -10,59 +11,111 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
-from tetherlm.models.hook import HOOK, LAYOUT_KEYWORD, attention_set_to
-from tetherlm.models.route import Route, reason_of
+from tetherlm.models.hook import Pass, current_pass
+from tetherlm.models.recurrent import as_mixer, cache_keyword
+from tetherlm.models.route import AidFailed
 from tetherlm.ops.linear import gains_from_linear, linear
 
 
-def override_forwards(model: Any, route: Route) -> list[nn.Module]:
-    """Returns the modules that were changed. `del module.forward` makes one stock again."""
-    changed = []
+class Override:
+    """Takes the place of `module.forward`, which it keeps as `stock`."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module, self.stock = module, module.forward
+        self._was_its_own = "forward" in vars(module)
+
+    def remove(self) -> None:
+        del self.module.forward
+        if self._was_its_own:
+            self.module.forward = self.stock
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        running = current_pass.get()
+        return self.stock(*args, **kwargs) if running is None else self.run(running, *args, **kwargs)
+
+    def run(self, running: Pass, *args: Any, **kwargs: Any) -> Any:
+        return self.stock(*args, **kwargs)
+
+
+@contextmanager
+def our_forwards(model: nn.Module) -> Iterator[None]:
+    added = []
     for part in model.modules():
-        if "forward" in vars(part):
-            continue
-        if isinstance(part, GradientCheckpointingLayer):
-            part.forward = partial(_run_layer, part, route, model.config.get_text_config())
-        elif type(part) in (nn.Linear, Conv1D) and gains_from_linear(part.weight):
-            part.forward = partial(_run_linear, part)
-        else:
-            continue
-        changed.append(part)
-    return changed
+        if not isinstance(part.forward, Override) and (kind := _override_for(part)):
+            part.forward = override = kind(part)
+            added.append(override)
+    try:
+        yield
+    finally:
+        for override in added:
+            override.remove()
 
 
-def _run_linear(layer: Any, inputs: Tensor) -> Tensor:
-    return linear(inputs, layer.weight.T if isinstance(layer, Conv1D) else layer.weight, layer.bias)
+def remove_our_forwards(model: nn.Module) -> None:
+    """For a deep copy, which has its own. Each refers back to its module, and so would keep it in memory."""
+    for part in model.modules():
+        if isinstance(part.forward, Override):
+            part.forward.remove()
 
 
-def _run_layer(layer: Any, route: Route, config: Any, *args: Any, **kwargs: Any) -> Any:
-    forward = type(layer).forward
+def _override_for(part: nn.Module) -> type[Override] | None:
+    if isinstance(part, GradientCheckpointingLayer):
+        return _Layer
+    if type(part) in (nn.Linear, Conv1D) and gains_from_linear(part.get_parameter("weight")):
+        return _Linear
+    return _Recurrent if cache_keyword(part) else None
 
-    def run(*args: Any) -> Any:
-        if LAYOUT_KEYWORD not in kwargs:
-            return forward(layer, *args, **kwargs)
-        # Checkpointing runs this again during backward, when the model is stock once more.
-        with attention_set_to(config, HOOK):
-            if route.compiled:
-                try:
-                    return _compiled(forward)(layer, *args, **kwargs)
-                except torch._dynamo.exc.TorchDynamoException as error:
-                    route.stop_compiling(reason_of(error))
-            return forward(layer, *args, **kwargs)
 
-    if route.checkpointing and torch.is_grad_enabled():
-        return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False)
-    return run(*args)
+class _Linear(Override):
+    def run(self, running: Pass, inputs: Tensor) -> Tensor:  # type: ignore[override]
+        layer: nn.Linear = self.module  # type: ignore[assignment]
+        return linear(inputs, layer.weight.T if isinstance(layer, Conv1D) else layer.weight, layer.bias)
+
+
+class _Recurrent(Override):
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self._keyword = str(cache_keyword(module))
+
+    @torch.compiler.disable
+    def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        running = current_pass.get()
+        if running is None or running.layout is None:
+            return self.stock(hidden_states, *args, **kwargs)
+        return running.layout.mix(as_mixer(self.stock, self._keyword), hidden_states[0])[None]
+
+
+class _Layer(Override):
+    def run(self, running: Pass, *args: Any, **kwargs: Any) -> Any:
+        def forward(*args: Any) -> Any:
+            if not running.compiled:
+                return self.stock(*args, **kwargs)
+            try:
+                return _compiled(type(self.module).forward)(self.module, *args, **kwargs)
+            except torch._dynamo.exc.TorchDynamoException as error:
+                # Its attention may have run already, so only starting the whole pass again is safe.
+                raise AidFailed("compiled", error) from error
+
+        def forward_again(*args: Any) -> Any:
+            with running.running():  # Checkpointing calls this during backward, when the pass has ended.
+                return forward(*args)
+
+        if running.compiled and torch.is_grad_enabled() and not args[0].requires_grad:
+            # Under an adapter the first layer's input is frozen, and would be compiled as a case of its own.
+            args = (args[0].detach().requires_grad_(), *args[1:])
+        if running.checkpointing and torch.is_grad_enabled():
+            return checkpoint(forward_again, *args, use_reentrant=False, preserve_rng_state=False)
+        return forward(*args)
 
 
 @cache
 def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """One compiled forward serves every layer of a class, and every number of tokens."""
+    """One compiled forward serves every layer of a class, and every number of tokens from 2."""
     # Rounding as eager code does keeps the policy's pass, with gradients, equal to the reference's.
     compiled = torch.compile(forward, dynamic=True, options={"emulate_precision_casts": True})
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        # Policy, reference and sampler each need their variants. Floats must be constants to be captured.
+        # Each kind of layer needs its variants. Floats must be constants to be captured.
         with torch._dynamo.config.patch(recompile_limit=32, specialize_float=True):
             return compiled(*args, **kwargs)
 

@@ -1,18 +1,21 @@
 """Writing a model, or its adapter, for stock `from_pretrained`."""
 
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from tetherlm.models.adapters import without_peft
 from tetherlm.models.source import no_progress_bars
 
 
 def save_model(
-    folder: Path, module: Any, tokenizer: Any, dtype: torch.dtype, masters: dict[str, Tensor]
+    folder: Path,
+    module: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    dtype: torch.dtype,
+    masters: dict[str, Tensor],
 ) -> None:
     """Writes `module` in `dtype`, with `masters` in place of the weights of the same names."""
     stock = without_peft(module)

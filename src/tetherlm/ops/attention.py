@@ -1,117 +1,163 @@
-"""Causal attention over packed tokens, where the completions of a group all look back at one prompt."""
+"""Attention over a token tree, a block of queries at a time, each against only the keys that it can see."""
 
-from collections import defaultdict
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch.nn import functional
+from torch.autograd.function import once_differentiable
+
+from tetherlm.ops.autograd import Context
+from tetherlm.ops.tree import TokenTree
+
+T = TypeVar("T")
+
+# Larger blocks compute more scores that are then masked. A GPU needs them to stay busy.
+BLOCK_QUERIES = {"cpu": 64, "cuda": 512}
 
 
-@dataclass(frozen=True)
-class AttentionOptions:
-    """Scores are cap * tanh(scale * q.k / cap). A `window` counts the query's own position."""
+class AttentionOptions(NamedTuple):
+    """Scores are cap * tanh(scale * q.k / cap). A `window` counts the query's own position.
+
+    `sinks` is one more score for each head, of a key whose value is 0.
+    """
 
     scale: float
     window: int | None = None
     cap: float | None = None
+    sinks: Tensor | None = None
 
-    def scores(self, products: Tensor) -> Tensor:
-        scaled = products.float() * self.scale
-        return scaled if self.cap is None else torch.tanh(scaled / self.cap) * self.cap
-
-    def visible(self, query_positions: Tensor, key_positions: Tensor) -> Tensor:
-        distance = query_positions - key_positions
-        return distance >= 0 if self.window is None else (distance >= 0) & (distance < self.window)
+    def capped(self, scores: Tensor) -> Tensor:
+        return scores if self.cap is None else torch.tanh(scores / self.cap) * self.cap
 
 
-class Segment(NamedTuple):
-    """A run of tokens that continues a prefix: nothing, or the whole of an earlier segment that has none."""
+@dataclass(frozen=True, eq=False)
+class Visibility:
+    """Query i sees key j when `first[j] <= i < end[j]`. The queries belong to the last keys, in order.
 
-    start: int
-    length: int
-    prefix_start: int = 0
-    prefix_length: int = 0
+    The tensors are on the CPU, with one entry a key. Earlier keys, if there are any, come from a cache.
+    """
 
+    first: Tensor
+    end: Tensor
+    positions: Tensor
+    queries: int
+    _derived: dict[Hashable, object] = field(default_factory=dict)
 
-@dataclass
-class _Bucket:
-    """Segments of like size, padded at their ends, where no real query can see the padding."""
+    @classmethod
+    def of(cls, tree: TokenTree) -> "Visibility":
+        return cls(torch.arange(len(tree)), torch.tensor(tree.ends), torch.tensor(tree.positions), len(tree))
 
-    queries: Tensor  # (segments, T): token indices
-    keys: Tensor  # (segments, K): the prefix's tokens, then the segment's own
-    prefix_lengths: Tensor
-    masks: dict[int | None, Tensor] = field(default_factory=dict)
-
-    def mask(self, options: AttentionOptions, dtype: torch.dtype) -> Tensor:
-        """`(segments, 1, T, K)`, added to the scores. Layers share it, so that backward holds one copy."""
-        if options.window not in self.masks:
-            steps = torch.arange(self.keys.shape[1], device=self.keys.device)
-            positions = self.prefix_lengths[:, None] + steps[: self.queries.shape[1]]
-            visible = options.visible(positions[:, None, :, None], steps)
-            self.masks[options.window] = torch.where(visible, 0, torch.finfo(dtype).min).to(dtype)
-        return self.masks[options.window]
+    def once(self, derive: Callable[..., T], *arguments: Hashable) -> T:
+        """`derive(self, *arguments)`, which all the layers of a pass then share."""
+        if (derive, arguments) not in self._derived:
+            self._derived[derive, arguments] = derive(self, *arguments)
+        return cast(T, self._derived[derive, arguments])
 
 
-@dataclass
-class Segments:
-    """How N packed tokens divide. The segments are in order, none is empty, and they leave no gap."""
+class _Block(NamedTuple):
+    """Keys that all its queries see come first. `mask (queries, 1, rest)` is added to the others' scores."""
 
-    spans: list[Segment]
-    device: torch.device
-
-    @cached_property
-    def table(self) -> Tensor:
-        """`(segments, 4)` on the device."""
-        return torch.tensor(self.spans, device=self.device)
-
-    @cached_property
-    def buckets(self) -> tuple[list[_Bucket], Tensor]:
-        """The buckets, and where each token lies once their rows are laid end to end."""
-        by_size = defaultdict(list)
-        for span in self.spans:
-            by_size[span.length.bit_length(), span.prefix_length.bit_length()].append(span)
-        buckets, real = [], []
-        for spans in by_size.values():
-            start, length, prefix_start, prefix_length = torch.tensor(spans).T[:, :, None]
-            steps = torch.arange(int((prefix_length + length).max()))
-            own = steps[: int(length.max())]
-            queries = start + own.minimum(length - 1)
-            later = start + (steps - prefix_length).minimum(length - 1)
-            keys = torch.where(steps < prefix_length, prefix_start + steps, later)
-            lengths = prefix_length[:, 0].to(self.device)
-            buckets.append(_Bucket(queries.to(self.device), keys.to(self.device), lengths))
-            real.append(torch.where(own < length, queries, -1).flatten())
-        tokens = sum(span.length for span in self.spans)
-        return buckets, torch.cat(real).argsort()[-tokens:].to(self.device)
+    queries: slice
+    keys: Tensor
+    mask: Tensor
 
 
-def packed_attention(
-    query: Tensor, key: Tensor, value: Tensor, segments: Segments, options: AttentionOptions
+def tree_attention(
+    query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, options: AttentionOptions
 ) -> Tensor:
-    """`(N, heads, D)`, for `query (N, heads, D)` and `key`, `value (N, key heads, D)`."""
-    buckets, places = segments.buckets
-    outputs = [_attend(query, key, value, bucket, options) for bucket in buckets]
-    return torch.cat([output.transpose(1, 2).flatten(0, 1) for output in outputs]).index_select(0, places)
+    """`(N, heads, Dv)`, for `query (N, heads, D)`, `key (K, key heads, D)` and `value (K, key heads, Dv)`."""
+    blocks = visibility.once(_blocks, options.window, query.device)
+    return _BlockAttention.apply(query, key, value, options.sinks, blocks, options)
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, bucket: _Bucket, options: AttentionOptions) -> Tensor:
-    query, key, value = _rows(query, bucket.queries), _rows(key, bucket.keys), _rows(value, bucket.keys)
-    if options.cap is not None or not query.is_cpu:
-        # With grouped heads and a mask, CUDA would fall back to a kernel that holds every score.
-        key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
-    if options.cap is not None:
-        scores = options.scores(query @ key.mT) + bucket.mask(options, query.dtype)
-        return scores.softmax(-1).to(value.dtype) @ value
-    causal = query.shape[2] == key.shape[2] and (options.window is None or key.shape[2] <= options.window)
-    mask = None if causal else bucket.mask(options, query.dtype)
-    return functional.scaled_dot_product_attention(
-        query, key, value, mask, is_causal=causal, scale=options.scale, enable_gqa=query.is_cpu
-    )
+def _blocks(visibility: Visibility, window: int | None, device: torch.device) -> list[_Block]:
+    blocks, size = [], BLOCK_QUERIES[device.type]
+    own_positions = visibility.positions[-visibility.queries :]
+    for start in range(0, visibility.queries, size):
+        queries = torch.arange(start, min(start + size, visibility.queries))[:, None]
+        keys = ((visibility.first <= queries[-1]) & (visibility.end > start)).nonzero()[:, 0]
+        seen = (visibility.first[keys] <= queries) & (queries < visibility.end[keys])
+        if window is not None:
+            seen &= own_positions[queries] - visibility.positions[keys] < window
+        by_all = seen.all(0)
+        by_some = seen.any(0) & ~by_all
+        mask = torch.where(seen[:, None, by_some], 0.0, -torch.inf)
+        order = torch.cat([keys[by_all], keys[by_some]])
+        blocks.append(_Block(slice(start, start + size), order.to(device), mask.to(device)))
+    return blocks
 
 
-def _rows(tokens: Tensor, index: Tensor) -> Tensor:
-    # Unlike tokens[index], index_select has a deterministic backward on the CPU.
-    return tokens.index_select(0, index.flatten()).unflatten(0, index.shape).transpose(1, 2)
+def _by_key_head(heads: Tensor, key_heads: int) -> Tensor:
+    """`(key heads, N, sharing, D)` in float32, which large keys need. A block of it is one matrix a head."""
+    grouped = heads.unflatten(1, (key_heads, -1)).transpose(0, 1)
+    return grouped.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+
+
+def _by_token(grouped: Tensor, dtype: torch.dtype) -> Tensor:
+    return grouped.transpose(0, 1).to(dtype, copy=True, memory_format=torch.contiguous_format).flatten(1, 2)
+
+
+def _weights(
+    queries: Tensor, keys: Tensor, block: _Block, options: AttentionOptions
+) -> tuple[Tensor, Tensor]:
+    """The softmax `(key heads, queries * sharing, keys)`, and the scores. A sink takes a last column."""
+    scores = options.capped(torch.bmm(queries.flatten(1, 2), keys.mT))
+    scores.unflatten(1, queries.shape[1:3])[..., keys.shape[1] - block.mask.shape[2] :] += block.mask
+    if options.sinks is None:
+        return scores.softmax(2), scores
+    sinks = options.sinks.float().view(len(keys), -1, 1).repeat(1, queries.shape[1], 1)
+    return torch.cat([scores, sinks], 2).softmax(2), scores
+
+
+class _BlockAttention(torch.autograd.Function):
+    """Backward computes each block's weights again, so no score and no gathered key is kept."""
+
+    @staticmethod
+    def forward(
+        ctx: Context,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None,
+        blocks: list[_Block],
+        options: AttentionOptions,
+    ) -> Tensor:
+        queries, keys, values = map(partial(_by_key_head, key_heads=key.shape[1]), (query, key, value))
+        queries, keys, values = queries.mul_(options.scale), keys[:, :, 0], values[:, :, 0]
+        output = value.new_empty(len(query), len(keys), queries.shape[2], value.shape[2])
+        for block in blocks:
+            weights, _ = _weights(queries[:, block.queries], keys.index_select(1, block.keys), block, options)
+            mean = torch.bmm(weights[..., : len(block.keys)], values.index_select(1, block.keys))
+            output[block.queries] = mean.unflatten(1, (-1, queries.shape[2])).transpose(0, 1)
+        ctx.save_for_backward(queries, keys, values)
+        ctx.notes = blocks, options, (query.dtype, key.dtype, value.dtype)
+        return output.flatten(1, 2)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (queries, keys, values), (blocks, options, dtypes) = ctx.saved_tensors, ctx.notes
+        grads = _by_key_head(grad, len(keys))
+        for_queries, for_keys, for_values = torch.empty_like(queries), *map(torch.zeros_like, (keys, values))
+        for_sinks = None if options.sinks is None else torch.zeros_like(options.sinks, dtype=torch.float32)
+        for block in blocks:
+            own, seen_keys = queries[:, block.queries], keys.index_select(1, block.keys)
+            own_grads, count = grads[:, block.queries].flatten(1, 2), len(block.keys)
+            weights, scores = _weights(own, seen_keys, block, options)
+            for_values.index_add_(1, block.keys, torch.bmm(weights[..., :count].mT, own_grads))
+            for_weights = torch.bmm(own_grads, values.index_select(1, block.keys).mT)
+            if for_sinks is not None:
+                for_weights = torch.nn.functional.pad(for_weights, (0, 1))
+            for_scores = torch._softmax_backward_data(for_weights, weights, 2, torch.float32)
+            if for_sinks is not None:
+                for_sinks += for_scores[..., -1].unflatten(1, own.shape[1:3]).sum(1).flatten()
+                for_scores = for_scores[..., :count]
+            if options.cap is not None:
+                for_scores *= (1 - (scores / options.cap).square()).clamp(min=0)
+            for_queries[:, block.queries] = torch.bmm(for_scores, seen_keys).view(own.shape)
+            for_keys.index_add_(1, block.keys, torch.bmm(for_scores.mT, own.flatten(1, 2)))
+        grouped = for_queries.mul_(options.scale), for_keys[:, :, None], for_values[:, :, None]
+        return *map(_by_token, grouped, dtypes), for_sinks, None, None

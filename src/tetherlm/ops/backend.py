@@ -1,4 +1,4 @@
-"""The five operations that have both a plain PyTorch form and a Triton twin."""
+"""The five operations that have both a plain PyTorch form and a faster twin."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,19 +6,22 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from tetherlm.ops import attention, decode_attention, logits, sampling
+from tetherlm.ops.attention import AttentionOptions, Visibility
+from tetherlm.ops.decode_attention import DecodeRows, LayerCache
+from tetherlm.ops.logits import LogitTransform
 
 
 @dataclass(frozen=True)
 class Backend:
-    packed_attention: Callable[..., Tensor]
-    decode_attention: Callable[..., Tensor]
-    sample: Callable[..., tuple[Tensor, Tensor]]
-    tile_sums: Callable[..., Tensor]
-    tile_gradient: Callable[..., Tensor]
+    tree_attention: Callable[[Tensor, Tensor, Tensor, Visibility, AttentionOptions], Tensor]
+    decode_attention: Callable[[Tensor, Tensor, Tensor, LayerCache, DecodeRows, AttentionOptions], Tensor]
+    sample: Callable[[Tensor, Tensor, Tensor, LogitTransform], tuple[Tensor, Tensor]]
+    tile_sums: Callable[[Tensor, Tensor, LogitTransform], Tensor]
+    tile_gradient: Callable[[Tensor, Tensor, Tensor, Tensor, LogitTransform], Tensor]
 
 
 PYTORCH = Backend(
-    attention.packed_attention,
+    attention.tree_attention,
     decode_attention.decode_attention,
     sampling.sample,
     logits.tile_sums,

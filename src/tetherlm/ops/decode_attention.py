@@ -1,7 +1,7 @@
-"""Attention for one new token a row, over a prompt that its group shares and a completion of its own.
+"""Attention for one new token a row, over a prompt that rows may share and a completion of its own.
 
-A slot is a sample's fixed place in the cache: slot s belongs to prompt s // group size. A row is its place
-in the current batch, which shrinks as samples finish.
+The cache has a room for each prompt, and a slot for each completion. A row is a slot's place in this step's
+batch, and each row is at its own position.
 """
 
 from typing import NamedTuple
@@ -15,52 +15,60 @@ from tetherlm.ops.attention import AttentionOptions
 class LayerCache(NamedTuple):
     """Contiguous tensors. Places not yet written hold stale, finite values."""
 
-    prompt_keys: Tensor  # (prompts, key heads, longest prompt, D)
+    prompt_keys: Tensor  # (rooms, key heads, longest prompt, D)
     prompt_values: Tensor
     keys: Tensor  # (slots, key heads, longest completion, D)
     values: Tensor
 
 
 class DecodeRows(NamedTuple):
-    """int64 tensors on the device, so that a captured step can be replayed after they change."""
+    """int64 tensors on the device, so that a captured step can be replayed after they change.
 
-    slot_of_row: Tensor  # (slots,): a permutation whose first B entries are the batch
-    row_of_slot: Tensor  # (slots,): its inverse; a row from B upward is not in the batch
-    prompt_lengths: Tensor  # (prompts,), each at least 1
-    position: Tensor  # a scalar: the new token's index in its completion
+    A row that only pads the batch has a prompt length of 0, is in no room, and has a slot that no other uses.
+    """
+
+    slots: Tensor  # (B,)
+    places: Tensor  # (B,): the new token's index in its completion
+    prompt_lengths: Tensor  # (B,)
+    members: Tensor  # (rooms, seats): the rows that continue each room's prompt, and -1 for an empty seat
 
 
 def decode_attention(
     query: Tensor, key: Tensor, value: Tensor, cache: LayerCache, rows: DecodeRows, options: AttentionOptions
 ) -> Tensor:
-    """`(B, heads, D)` for `query (B, heads, D)`. Also stores `key` and `value (B, key heads, D)`."""
-    slots, position = rows.slot_of_row[: len(query)], int(rows.position)
-    cache.keys[slots, :, position] = key
-    cache.values[slots, :, position] = value
-    keys, values = cache.keys[:, :, : position + 1], cache.values[:, :, : position + 1]
-    prompts, key_heads, longest, _ = cache.prompt_keys.shape
+    """`(B, heads, Dv)` for `query (B, heads, D)`. Also stores `key` and `value`, `(B, key heads, ...)`."""
+    slots, places, lengths, members = rows
+    cache.keys[slots, :, places] = key
+    cache.values[slots, :, places] = value
+    used, written, longest = int(slots.max()) + 1, int(places.max()) + 1, int(lengths.max())
+    rooms, seats = (members >= 0).nonzero(as_tuple=True)
+    seated = members[rooms, seats]
+    # Large keys need q.k in full precision.
+    queries = query.unflatten(1, (key.shape[1], -1)).float() * options.scale
 
-    # Every slot is computed, since gathering the live ones would copy their caches.
-    queries = query.new_zeros(len(keys), *query.shape[1:]).index_copy_(0, slots, query)
-    queries = queries.unflatten(1, (key_heads, -1)).float()  # Large keys need q.k in full precision.
-    sharing = queries.shape[2]
+    # Products run over the cache as it lies, since gathering the rows' parts would copy them.
+    def with_prompts(by_row: Tensor, stored: Tensor) -> Tensor:
+        by_room = by_row[members].transpose(1, 2).flatten(2, 3)
+        products = (by_room @ stored.float()).unflatten(2, (members.shape[1], -1))
+        result = products.new_zeros(*by_row.shape[:3], stored.shape[3])
+        return result.index_copy_(0, seated, products[rooms, :, seats])
 
-    def by_prompt(by_slots: Tensor) -> Tensor:
-        return by_slots.unflatten(0, (prompts, -1)).transpose(1, 2).flatten(2, 3)
+    def with_completions(by_row: Tensor, stored: Tensor) -> Tensor:
+        by_slot = by_row.new_zeros(used, *by_row.shape[1:]).index_copy_(0, slots, by_row)
+        return (by_slot @ stored[:used].float()).index_select(0, slots)
 
-    def by_slot(by_prompts: Tensor) -> Tensor:
-        return by_prompts.unflatten(2, (-1, sharing)).transpose(1, 2).flatten(0, 1)
-
-    lengths, places = rows.prompt_lengths[:, None, None, None], torch.arange(longest, device=query.device)
-    visible = (places < lengths) & options.visible(lengths + position, places)
-    on_prompt = options.scores(by_prompt(queries) @ cache.prompt_keys.float().mT).masked_fill_(
-        ~visible, -torch.inf
-    )
-    on_own = options.scores(queries @ keys.float().mT)
+    on_prompt = with_prompts(queries, cache.prompt_keys[:, :, :longest].mT)
+    on_own = with_completions(queries, cache.keys[:, :, :written].mT)
+    in_prompt, in_completion = (torch.arange(count, device=query.device) for count in (longest, written))
+    ages = torch.cat([(lengths + places)[:, None] - in_prompt, places[:, None] - in_completion], 1)
+    unseen = torch.cat([in_prompt >= lengths[:, None], in_completion > places[:, None]], 1)
     if options.window is not None:
-        on_own[..., : max(0, position + 1 - options.window)] = -torch.inf
-    weights = torch.cat([by_slot(on_prompt), on_own], -1).softmax(-1).to(values.dtype)
-    output = (
-        by_slot(by_prompt(weights[..., :longest]) @ cache.prompt_values) + weights[..., longest:] @ values
-    )
-    return output.flatten(1, 2).index_select(0, slots)
+        unseen |= ages >= options.window
+    scores = options.capped(torch.cat([on_prompt, on_own], 3)).masked_fill_(unseen[:, None, None], -torch.inf)
+    if options.sinks is not None:
+        sinks = options.sinks.float().view(key.shape[1], -1, 1).expand(len(query), -1, -1, -1)
+        scores = torch.cat([scores, sinks], 3)
+    weights = scores.softmax(3)
+    output = with_prompts(weights[..., :longest], cache.prompt_values[:, :, :longest])
+    output += with_completions(weights[..., longest : longest + written], cache.values[:, :, :written])
+    return output.flatten(1, 2).to(value.dtype)

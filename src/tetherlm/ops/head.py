@@ -1,11 +1,11 @@
 """Log-probs through the output layer, a tile of the vocabulary at a time: never tokens x vocabulary."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from tetherlm.ops.autograd import Context
 from tetherlm.ops.backend import PYTORCH, Backend
 from tetherlm.ops.linear import linear
 from tetherlm.ops.logits import LogitTransform
@@ -56,10 +56,17 @@ def _tiles(hidden: Tensor, weight: Tensor, bias: Tensor | None, tile: int) -> It
         yield columns, linear(hidden, weight[columns], None if bias is None else bias[columns])
 
 
+def _unrounded_product(left: Tensor, right: Tensor) -> Tensor:
+    """In float32. The tiles' products mostly cancel, so rounding each would bias their sum."""
+    if left.is_cuda and left.dtype != torch.float32:
+        return torch.mm(left, right, out_dtype=torch.float32)
+    return linear(left.float(), right.float().T)
+
+
 class _TiledHead(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
+        ctx: Context,
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
@@ -74,20 +81,20 @@ class _TiledHead(torch.autograd.Function):
         logsumexp = masses.logsumexp(0)
         entropy = (masses.softmax(0) * (logsumexp - means)).sum(0)
         ctx.save_for_backward(hidden, weight, bias, targets, logsumexp)
-        ctx.options = transform, tile, backend
+        ctx.notes = transform, tile, backend
         ctx.mark_non_differentiable(entropy)
         return picked.sum(0) - logsumexp, entropy
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets, logsumexp = ctx.saved_tensors
-        transform, tile, backend = ctx.options
+        transform, tile, backend = ctx.notes
         for_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         for_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         for_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         for columns, raw in _tiles(hidden, weight, bias, tile):
             for_raw = backend.tile_gradient(raw, targets - columns.start, logsumexp, grad, transform)
-            for_hidden += linear(for_raw, weight[columns].T)
+            for_hidden += _unrounded_product(for_raw, weight[columns])
             if for_weight is not None:
                 for_weight[columns] = linear(for_raw.T, hidden.T)
             if for_bias is not None:

@@ -5,11 +5,12 @@ The choice follows from the processor and the shapes, never from a timing, so th
 
 import platform
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from tetherlm.ops.autograd import Context
 
 _HAS_ONEDNN = (
     platform.machine() in ("x86_64", "AMD64")
@@ -65,13 +66,13 @@ def _by_onednn(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tens
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Context, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         # A frozen weight needs no copy of its input, which is much of what LoRA saves.
         ctx.save_for_backward(rows if weight.requires_grad else None, weight)
         return _product(rows, weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         rows, weight = ctx.saved_tensors
         for_rows, for_weight, for_bias = ctx.needs_input_grad
         return (

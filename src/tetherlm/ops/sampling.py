@@ -25,9 +25,9 @@ def sample_key(*identity: int | str) -> int:
     return int.from_bytes(digest, "little", signed=True)
 
 
-def gumbel_noise(keys: Tensor, position: Tensor, count: int) -> Tensor:
+def gumbel_noise(keys: Tensor, positions: Tensor, count: int) -> Tensor:
     """`(B, count)`: outputs `position * 2**32 + 1` onward of the SplitMix64 stream that each key seeds."""
-    counters = (position << 32) + torch.arange(1, count + 1, device=keys.device)
+    counters = (positions[:, None] << 32) + torch.arange(1, count + 1, device=keys.device)
     state = keys[:, None] + counters * _GOLDEN
     state = (state ^ _shift_right(state, 30)) * _MIX_1
     state = (state ^ _shift_right(state, 27)) * _MIX_2
@@ -36,15 +36,15 @@ def gumbel_noise(keys: Tensor, position: Tensor, count: int) -> Tensor:
     return -(-uniform.log()).log()
 
 
-def sample(raw: Tensor, keys: Tensor, position: Tensor, transform: LogitTransform) -> tuple[Tensor, Tensor]:
+def sample(raw: Tensor, keys: Tensor, positions: Tensor, transform: LogitTransform) -> tuple[Tensor, Tensor]:
     """Tokens `(B,)` from softmax(transform(raw)), and their float32 log-probs.
 
-    `raw` is `(B, V)` and may hold -inf, `keys` is int64 `(B,)`, and `position` an int64 scalar.
+    `raw` is `(B, V)` and may hold -inf, and `keys` and `positions` are int64 `(B,)`.
     """
     logits = functional.pad(transform(raw), (0, -raw.shape[1] % BLOCK), value=-torch.inf)
     blocks = logits.view(len(raw), -1, BLOCK)
     masses = blocks.logsumexp(2)
-    noise = gumbel_noise(keys, position, BLOCK + masses.shape[1])
+    noise = gumbel_noise(keys, positions, BLOCK + masses.shape[1])
     block = (masses + noise[:, BLOCK:]).argmax(1)
     rows = torch.arange(len(raw), device=raw.device)
     tokens = block * BLOCK + (blocks[rows, block] + noise[:, :BLOCK]).argmax(1)

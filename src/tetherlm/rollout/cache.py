@@ -1,48 +1,45 @@
-"""Keys and values: one copy of each prompt's, and a buffer for each sample's completion."""
+"""What the layers remember: once for each prompt, in its room, and for each completion, in its slot."""
+
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from tetherlm.models.hook import Layout
+from tetherlm.models.hook import State
 from tetherlm.models.language_model import LanguageModel
-from tetherlm.models.packing import Pack
-from tetherlm.ops.attention import AttentionOptions
-from tetherlm.ops.decode_attention import DecodeRows, LayerCache
+from tetherlm.ops.decode_attention import LayerCache
+
+
+class LayerStates(NamedTuple):
+    """A recurrent layer's state after each room's prompt, and after each slot's cached tokens."""
+
+    rooms: State
+    slots: State
 
 
 class Cache:
-    def __init__(
-        self, model: LanguageModel, prompts: int, prompt_length: int, slots: int, length: int
-    ) -> None:
-        self._model = model
-        sizes = [(prompts, prompt_length)] * 2 + [(slots, length)] * 2
-        self._layers = [
-            LayerCache(
+    def __init__(self, model: LanguageModel, rooms: int, prompt_length: int, slots: int, length: int) -> None:
+        def zeros(*shape: int, dtype: torch.dtype = model.dtype) -> torch.Tensor:
+            return torch.zeros(shape, dtype=dtype, device=model.device)
+
+        self.layers: list[LayerCache] = []
+        for layer in model.route.attention:
+            sizes = [
+                (count, layer.key_heads, tokens, width)
+                for count, tokens in ((rooms, prompt_length), (slots, length))
+                for width in (layer.key_width, layer.value_width)
+            ]
+            is_own = layer.keys_of is None
+            self.layers.append(
+                LayerCache(*(zeros(*size) for size in sizes)) if is_own else self.layers[layer.keys_of or 0]
+            )
+        self.states = [
+            LayerStates(
                 *(
-                    torch.zeros(rows, heads, room, size, dtype=model.dtype, device=model.device)
-                    for rows, room in sizes
+                    {name: zeros(count, *shape, dtype=dtype) for name, (shape, dtype) in shapes.items()}
+                    for count in (rooms, slots)
                 )
             )
-            for heads, size in model.route.key_shapes
+            for shapes in model.route.states
         ]
-
-    def prefill_layout(self, packed: Pack, first_prompt: int) -> Layout:
-        """Attention within each packed prompt, which also stores it."""
-        layers, attend = iter(self._layers), self._model.packed_layout(packed)
-        owners = first_prompt + (packed.positions == 0).cumsum(0) - 1
-
-        def layout(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-            cache = next(layers)
-            cache.prompt_keys[owners, :, packed.positions] = key
-            cache.prompt_values[owners, :, packed.positions] = value
-            return attend(query, key, value, options)
-
-        return layout
-
-    def decode_layout(self, rows: DecodeRows) -> Layout:
-        layers, attend = iter(self._layers), self._model.route.backend.decode_attention
-        return lambda query, key, value, options: attend(query, key, value, next(layers), rows, options)
-
-
-def cache_bytes_per_token(model: LanguageModel) -> int:
-    return sum(2 * heads * size for heads, size in model.route.key_shapes) * model.dtype.itemsize
+        # The output layer's input after each room's prompt, which gives every completion its first token.
+        self.last_hidden = zeros(rooms, model.head.in_features)

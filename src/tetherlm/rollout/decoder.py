@@ -1,99 +1,145 @@
-"""Samples a batch of groups on the fast path. All its state is tensors on the device, at fixed addresses."""
+"""The fast path's runner: prefill, extension and decoding, over one cache."""
 
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import torch
-from torch import Tensor
 
 from tetherlm.models.language_model import LanguageModel
-from tetherlm.models.packing import Group, pack
 from tetherlm.ops.decode_attention import DecodeRows
+from tetherlm.ops.tree import Branch
 from tetherlm.rollout.cache import Cache
 from tetherlm.rollout.graphs import CapturedSteps
-from tetherlm.rollout.request import Completion, Request, Sampling
+from tetherlm.rollout.layouts import DecodeStep, Extension, Prefill
+from tetherlm.rollout.live import sample_next
+from tetherlm.rollout.sampling import Sampling
+from tetherlm.rollout.scheduler import Capacity, Room, Slot
 
-# Looking for finished rows waits for the GPU, so it is done only this often.
+T = TypeVar("T")
+
+# Reading the sampled tokens waits for the GPU, so with graphs it is done only this often.
 _STEPS_BETWEEN_LOOKS = 8
 
 
-class Capacity(NamedTuple):
-    prompts: int
-    group_size: int
-    prompt_length: int
-
-
 class Decoder:
+    """A decode step's inputs and outputs are tensors at fixed addresses, which a CUDA graph needs."""
+
     def __init__(self, model: LanguageModel, sampling: Sampling, capacity: Capacity) -> None:
-        self.model, self.sampling, self.capacity = model, sampling, capacity
-        slots = capacity.prompts * capacity.group_size
-        self._cache = Cache(model, capacity.prompts, capacity.prompt_length, slots, sampling.max_length)
+        self._model, self._sampling, self._capacity = model, sampling, capacity
+        route, rows = model.route, max(2, capacity.slots)
+        # Rows that only pad a batch write to one more slot.
+        slots = capacity.slots + (route.graphs or route.compiled)
+        self._cache = Cache(model, capacity.rooms, capacity.prompt_length, slots, sampling.max_length)
         with model.device:
-            lengths = torch.ones(capacity.prompts, dtype=torch.int64)
-            self._rows = DecodeRows(torch.arange(slots), torch.arange(slots), lengths, torch.tensor(0))
-            self._keys = torch.zeros(slots, dtype=torch.int64)
-            self._tokens = torch.zeros(slots, sampling.max_length, dtype=torch.int64)
-            self._logps = torch.zeros(slots, sampling.max_length)
-            self._end_ids = torch.tensor(sampling.end_ids, dtype=torch.int64)
-        self._graphs = CapturedSteps(slots, model.route) if model.route.graphs else None
+            # For each row: its last token, key, slot, place and prompt length.
+            self._table = torch.zeros(5, rows, dtype=torch.int64)
+            self._members = torch.zeros(capacity.rooms, capacity.seats, dtype=torch.int64)
+            self._logps = torch.zeros(rows)
+        self._graphs = CapturedSteps(self._step, rows) if route.graphs else None
 
     def serves(self, sampling: Sampling, wanted: Capacity) -> bool:
-        alike = sampling == self.sampling and wanted.group_size == self.capacity.group_size
-        return alike and all(have >= need for have, need in zip(self.capacity, wanted, strict=True))
-
-    def run(self, requests: list[Request], prefill_tokens: int) -> list[list[Completion]]:
-        """`requests` must fit the capacity. About `prefill_tokens` prompt tokens are computed at once."""
-        size, last = self.capacity.group_size, self.sampling.max_length - 1
-        slots = [range(index * size, index * size + len(keys)) for index, (_, keys) in enumerate(requests)]
-        wanted = torch.tensor([slot for group in slots for slot in group], device=self.model.device)
-        self._keys[wanted] = torch.tensor([key for _, keys in requests for key in keys], device=wanted.device)
-        self._rows.position.zero_()
-        hidden = self._prefill([prompt for prompt, _ in requests], prefill_tokens)
-        self._choose(self.model.head(hidden)[wanted // size], wanted)
-
-        position, stride = 0, 1 if self._graphs is None else _STEPS_BETWEEN_LOOKS
-        while position < last and (live := self._bring_live_rows_forward(wanted, position)):
-            for _ in range(min(stride, last - position)):
-                if self._graphs is None:
-                    self._step(live)
-                else:
-                    self._graphs.run(self._step, live)
-                position += 1
-        tokens, logps = self._tokens[:, : position + 1].tolist(), self._logps[:, : position + 1].tolist()
-        return [[self.sampling.completion(tokens[slot], logps[slot]) for slot in group] for group in slots]
-
-    def _prefill(self, prompts: list[list[int]], tokens: int) -> Tensor:
-        """Stores the prompts, and returns each one's last hidden state."""
-        self._rows.prompt_lengths[: len(prompts)] = torch.tensor([len(prompt) for prompt in prompts])
-        hidden, at_once = [], max(1, tokens // max(map(len, prompts)))
-        for first in range(0, len(prompts), at_once):
-            packed = pack(
-                [Group(prompt, [[0]]) for prompt in prompts[first : first + at_once]], self.model.device
-            )
-            layout = self._cache.prefill_layout(packed, first)
-            hidden.append(self.model.hidden(packed.ids, packed.positions, layout)[packed.predictors])
-        return torch.cat(hidden)
-
-    def _bring_live_rows_forward(self, wanted: Tensor, position: int) -> int:
-        """Returns how many are unfinished. A captured step may run the next few too, which does no harm."""
-        live = torch.zeros_like(self._keys, dtype=torch.int8)
-        live[wanted] = 1 - torch.isin(self._tokens[wanted, : position + 1], self._end_ids).any(1).to(
-            live.dtype
+        sizes = zip(self._capacity[:4], wanted[:4], strict=True)
+        fits = self._capacity.prefill_tokens <= wanted.prefill_tokens and all(
+            have >= need for have, need in sizes
         )
-        self._rows.slot_of_row.copy_(live.argsort(descending=True, stable=True))
-        self._rows.row_of_slot.copy_(self._rows.slot_of_row.argsort())
-        return int(live.sum())
+        return fits and sampling == self._sampling
+
+    def advance(self, running: list[Slot]) -> None:
+        if new := [slot for slot in running if not slot.live.ids]:
+            self._begin(new)
+        elif extended := [slot for slot in running if len(slot.live.ids) - slot.cached > 1]:
+            for slots in self._limited(extended, lambda _, slot: len(slot.live.ids) - slot.cached):
+                self._extend(slots)
+        else:
+            self._decode(running)
+
+    def _begin(self, slots: list[Slot]) -> None:
+        model, cache = self._model, self._cache
+        rooms = list(dict.fromkeys(slot.room for slot in slots))
+
+        def new_tokens(previous: Room | None, room: Room) -> int:
+            return len(room.prompt) - model.shared_tokens(
+                Branch(previous.prompt if previous else ()), Branch(room.prompt)
+            )
+
+        missing = sorted((room for room in rooms if not room.is_cached), key=lambda room: room.prompt)
+        for some in self._limited(missing, new_tokens):
+            layout = Prefill(model, cache, some)
+            hidden = model.hidden(layout.ids, layout.positions, layout)
+            cache.last_hidden[[room.index for room in some]] = hidden[layout.last]
+        for room in missing:
+            room.is_cached = True
+        for states in cache.states:
+            for name, values in states.slots.items():
+                values[[slot.index for slot in slots]] = states.rooms[name][
+                    [slot.room.index for slot in slots]
+                ]
+        raw = model.raw_logits(cache.last_hidden[[room.index for room in rooms]])
+        row_of = {room: row for row, room in enumerate(rooms)}
+        sample_next(model, raw[[row_of[slot.room] for slot in slots]], [slot.live for slot in slots])
+
+    def _extend(self, slots: list[Slot]) -> None:
+        layout = Extension(self._model, self._cache, slots)
+        hidden = self._model.hidden(layout.ids, layout.positions, layout)[layout.last]
+        for slot in slots:
+            slot.cached = len(slot.live.ids)
+        sample_next(self._model, self._model.raw_logits(hidden), [slot.live for slot in layout.slots])
+
+    def _decode(self, slots: list[Slot]) -> None:
+        route, live = self._model.route, len(slots)
+        # One row alone would be compiled as a case of its own.
+        batch = self._graphs.batch_for(live) if self._graphs else max(live, 2 if route.compiled else 1)
+        self._upload(slots, batch)
+        # Steps past an episode's stop leave its keys usable, but would spoil a recurrent layer's state.
+        steps = _STEPS_BETWEEN_LOOKS if self._graphs and not route.states else 1
+        tokens, logps = [], []
+        for _ in range(min(steps, *(slot.live.tokens_left for slot in slots))):
+            (self._graphs or self._step)(batch)
+            tokens.append(self._table[0, :live].clone())
+            logps.append(self._logps[:live].clone())
+        for slot, *sampled in zip(
+            slots, torch.stack(tokens, 1).tolist(), torch.stack(logps, 1).tolist(), strict=True
+        ):
+            for token, logp in zip(*sampled, strict=True):
+                slot.live.add_sampled(token, logp)
+            slot.cached = len(slot.live.ids) - 1
+
+    def _upload(self, slots: list[Slot], batch: int) -> None:
+        rows = [
+            (slot.live.ids[-1], slot.live.key, slot.index, slot.cached, len(slot.room.prompt))
+            for slot in slots
+        ]
+        rows += [(0, 0, self._capacity.slots, 0, 0)] * (batch - len(slots))
+        self._table[:, :batch] = torch.tensor(rows).T
+        seated: dict[int, list[int]] = defaultdict(list)
+        for row, slot in enumerate(slots):
+            seated[slot.room.index].append(row)
+        rooms, seats = self._members.shape
+        self._members.copy_(
+            torch.tensor([seated[room] + [-1] * (seats - len(seated[room])) for room in range(rooms)])
+        )
 
     def _step(self, batch: int) -> None:
         """One more token for the first `batch` rows. It never waits for the device, so it can be captured."""
-        rows, slots = self._rows, self._rows.slot_of_row[:batch]
-        ids = self._tokens.view(-1)[slots * self.sampling.max_length + rows.position]
-        positions = rows.prompt_lengths[slots // self.capacity.group_size] + rows.position
-        hidden = self.model.hidden(ids, positions, self._cache.decode_layout(rows))
-        rows.position.add_(1)
-        self._choose(self.model.head(hidden), slots)
+        model = self._model
+        tokens, keys, slots, places, prompt_lengths = self._table[:, :batch]
+        layout = DecodeStep(model, self._cache, DecodeRows(slots, places, prompt_lengths, self._members))
+        hidden = model.hidden(tokens, prompt_lengths + places, layout)
+        places.add_(1)
+        chosen, logps = self._sampling.choose(model, model.raw_logits(hidden), keys, places)
+        tokens.copy_(chosen)
+        self._logps[:batch] = logps
 
-    def _choose(self, raw: Tensor, slots: Tensor) -> None:
-        tokens, logps = self.sampling.choose(self.model, raw, self._keys[slots], self._rows.position)
-        places = slots * self.sampling.max_length + self._rows.position
-        self._tokens.view(-1).index_copy_(0, places, tokens)
-        self._logps.view(-1).index_copy_(0, places, logps)
+    def _limited(self, items: Sequence[T], new_tokens: Callable[[T | None, T], int]) -> Iterator[list[T]]:
+        """`items` in order, in passes of about `prefill_tokens`. `new_tokens` also gets the item before."""
+        some: list[T] = []
+        total = 0
+        for item in items:
+            if some and total + new_tokens(some[-1], item) > self._capacity.prefill_tokens:
+                yield some
+                some, total = [], 0
+            total += new_tokens(some[-1] if some else None, item)
+            some.append(item)
+        if some:
+            yield some

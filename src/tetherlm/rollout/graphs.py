@@ -1,42 +1,48 @@
 """CUDA graphs of the decode step, at a few batch sizes, on the trainer's own weights."""
 
+import gc
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
 
-from tetherlm.models.route import Route, reason_of
+from tetherlm.models.route import AidFailed
 
 # A smaller batch takes as long, since reading the weights is all the work.
 _SMALLEST_BATCH = 16
 
 
 class CapturedSteps:
-    def __init__(self, slots: int, route: Route) -> None:
-        self._slots, self._route = slots, route
+    """Calling it takes one step, for a batch size that `batch_for` gave."""
+
+    def __init__(self, step: Callable[[int], None], rows: int) -> None:
+        # Weak, so that dropping the step's owner frees its cache at once.
+        self._step, self._rows = weakref.WeakMethod(step), rows
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
         self._pool = torch.cuda.graph_pool_handle()
 
-    def run(self, step: Callable[[int], None], live: int) -> None:
-        """Takes one step for at least the first `live` rows, without graphs once a capture has failed."""
-        batch = min(self._slots, max(_SMALLEST_BATCH, 1 << (live - 1).bit_length()))
+    def batch_for(self, live: int) -> int:
+        return min(self._rows, max(_SMALLEST_BATCH, 1 << (live - 1).bit_length()))
+
+    def __call__(self, batch: int) -> None:
         if batch in self._graphs:
             self._graphs[batch].replay()
             return
+        step = self._step()
+        assert step
         # The real step is also the warm-up that compiles; capturing records the work without doing it.
         step(batch)
-        if not self._route.graphs:
-            return
         try:
             self._graphs[batch] = self._capture(lambda: step(batch))
         except Exception as error:  # The step has just run, so even a lack of memory is the capture's fault.
-            self._graphs.clear()
-            self._route.stop_capturing(reason_of(error))
+            raise AidFailed("graphs", error) from error
 
     def _capture(self, step: Callable[[], None]) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()
         with (
+            _no_collection(),
             # A capture that fails to end would leave its own stream as the current one.
             torch.cuda.stream(torch.cuda.current_stream()),
             # Other threads, such as NCCL's watchdog, may call CUDA meanwhile.
@@ -45,6 +51,18 @@ class CapturedSteps:
         ):
             step()
         return graph
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Garbage may hold another graph, and freeing that during a capture would end the capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 @contextmanager

@@ -1,56 +1,103 @@
-"""The plain path's sampler: `generate` runs the model and its cache, and we choose the tokens."""
+"""The plain path's runners. They keep no cache between turns."""
 
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList
+from transformers import Cache, GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
+from tetherlm.models.hook import Pass
 from tetherlm.models.language_model import LanguageModel
-from tetherlm.ngram import NgramModel
-from tetherlm.rollout.request import Completion, Request, Sampling
+from tetherlm.ops.tree import Ids
+from tetherlm.rollout.live import LiveEpisode, sample_next
+from tetherlm.rollout.scheduler import Slot
 
 
-def sample_plainly(
-    model: LanguageModel, requests: list[Request], sampling: Sampling
-) -> list[list[Completion]]:
-    """Only prompts of one length share a batch, so that no model has to understand padding."""
-    if isinstance(model.stock, NgramModel):
-        requests = [Request(model.stock.last_window(prompt), keys) for prompt, keys in requests]
-    by_length: dict[int, list[tuple[int, int]]] = defaultdict(list)
-    for index, request in enumerate(requests):
-        by_length[len(request.prompt)] += [(index, key) for key in request.keys]
-    groups: list[list[Completion]] = [[] for _ in requests]
-    for rows in by_length.values():
-        prompts = torch.tensor([requests[index].prompt for index, _ in rows], device=model.device)
-        keys = torch.tensor([key for _, key in rows], device=model.device)
-        for (index, _), completion in zip(rows, _generate(model, prompts, keys, sampling), strict=True):
-            groups[index].append(completion)
-    return groups
+class NgramRunner:
+    """An n-gram model needs only each episode's last few tokens."""
+
+    def __init__(self, model: LanguageModel) -> None:
+        self._model = model
+
+    def advance(self, running: list[Slot]) -> None:
+        ngram, episodes = self._model.stock, [slot.live for slot in running]
+        last = slice(-ngram.config.context, None)
+        windows = [ngram.last_window([*live.prompt[last], *live.ids[last]]) for live in episodes]
+        hidden = ngram.hidden(torch.tensor(windows, device=self._model.device))
+        sample_next(self._model, self._model.raw_logits(hidden), episodes)
 
 
-def _generate(model: LanguageModel, prompts: Tensor, keys: Tensor, sampling: Sampling) -> list[Completion]:
-    chosen: list[tuple[Tensor, Tensor]] = []
+class StockRunner:
+    """`generate` runs the model and its cache for a whole turn, and we choose the tokens."""
 
-    def force_our_choice(_: Tensor, logits: Tensor) -> Tensor:
-        chosen.append(sampling.choose(model, logits, keys, torch.tensor(len(chosen), device=keys.device)))
-        return torch.full_like(logits, -torch.inf).scatter_(1, chosen[-1][0][:, None], 0)
+    def __init__(self, model: LanguageModel) -> None:
+        self._model = model
 
-    # `generate` fills in whatever is unset from the model's own config, such as a repetition penalty.
-    own = model.stock.generation_config
-    model.stock.generation_config = GenerationConfig(
-        max_new_tokens=sampling.max_length,
-        eos_token_id=list(sampling.end_ids) or None,
-        pad_token_id=0,
-        use_cache=model.route.stock_cache,
-    )
-    try:
-        model.stock.generate(
-            prompts,
-            attention_mask=torch.ones_like(prompts),
-            logits_processor=LogitsProcessorList([force_our_choice]),
+    def advance(self, running: list[Slot]) -> None:
+        batches = defaultdict(list)
+        for live in (slot.live for slot in running):
+            batches[0 if self._model.route.pads else len(live.prompt) + len(live.ids)].append(live)
+        for episodes in batches.values():
+            self._take_turns(episodes)
+
+    def _take_turns(self, episodes: list[LiveEpisode]) -> None:
+        model, contexts = self._model, [(*live.prompt, *live.ids) for live in episodes]
+        ids, mask = self._left_padded(contexts)
+
+        def our_choice(_: Tensor, logits: Tensor) -> Tensor:
+            tokens = sample_next(model, logits, episodes)
+            return torch.full_like(logits, -torch.inf).scatter_(1, tokens[:, None], 0)
+
+        def stopped(*_: object, **__: object) -> Tensor:
+            return torch.tensor([live.stop is not None for live in episodes], device=model.device)
+
+        # Rows that have stopped run on, and must not pass the last position that any row is allowed.
+        allowed = max(len(live.prompt) + live.sampling.max_length for live in episodes) - ids.shape[1]
+        shared = self._shared_prefill(contexts)
+        with self._generating(min(allowed, max(live.tokens_left for live in episodes))):
+            model.stock.generate(
+                ids,
+                attention_mask=mask,
+                logits_processor=LogitsProcessorList([our_choice]),
+                stopping_criteria=StoppingCriteriaList([stopped]),
+                **shared,
+            )
+
+    def _shared_prefill(self, contexts: list[Ids]) -> dict[str, Cache]:
+        """For `generate`: the cache of each context but for its last token. Equal ones are computed once."""
+        route, rows = self._model.route, {context: row for row, context in enumerate(dict.fromkeys(contexts))}
+        if (
+            not (route.shares_prefill and route.stock_cache)
+            or len(rows) == len(contexts)
+            or min(map(len, rows)) < 2
+        ):
+            return {}
+        ids, mask = self._left_padded([context[:-1] for context in rows])
+        with self._generating(1):
+            output = self._model.stock.generate(ids, attention_mask=mask, return_dict_in_generate=True)
+        keyword = "cache" if "cache" in output else "past_key_values"  # It depends on transformers' version.
+        output[keyword].reorder_cache(
+            torch.tensor([rows[context] for context in contexts], device=ids.device)
         )
-    finally:
-        model.stock.generation_config = own
-    tokens, logps = (torch.stack(steps, 1).tolist() for steps in zip(*chosen, strict=True))
-    return [sampling.completion(*row) for row in zip(tokens, logps, strict=True)]
+        return {keyword: output[keyword]}
+
+    def _left_padded(self, contexts: list[Ids]) -> tuple[Tensor, Tensor]:
+        width = max(map(len, contexts))
+        ids = torch.tensor([(0,) * (width - len(context)) + context for context in contexts])
+        mask = torch.arange(width) >= torch.tensor([[width - len(context)] for context in contexts])
+        return ids.to(self._model.device), mask.long().to(self._model.device)
+
+    @contextmanager
+    def _generating(self, tokens: int) -> Iterator[None]:
+        """`generate` fills in whatever is unset from the model's own config, such as a repetition penalty."""
+        model, own = self._model, self._model.stock.generation_config
+        model.stock.generation_config = GenerationConfig(
+            max_new_tokens=tokens, pad_token_id=0, use_cache=model.route.stock_cache
+        )
+        try:
+            with Pass(model.config, None).running():
+                yield
+        finally:
+            model.stock.generation_config = own

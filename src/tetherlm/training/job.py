@@ -1,20 +1,18 @@
-"""What the training loop asks of `grpo` and `pretrain`."""
+"""What the training loop asks of a job."""
 
 from typing import Any, NamedTuple, Protocol
 
-from tetherlm.memory.planner import Memory
-from tetherlm.models.language_model import LanguageModel
-from tetherlm.training.optimizer import Optimizer
+from tetherlm.training.learner import Learner
 
 Row = dict[str, Any]
 
 
 class Step(NamedTuple):
-    """A step's line of metrics, with `loss`; its samples; and the JSON that the next step starts from."""
+    """A step's line of metrics and its samples, and the JSON `state` that the next step starts from."""
 
     metrics: Row
     samples: list[Row]
-    carry: Row
+    state: Row
 
 
 class Evaluated(NamedTuple):
@@ -26,20 +24,20 @@ class Evaluated(NamedTuple):
 
 
 class Job(Protocol):
-    """It keeps nothing from step to step but the carry, so a step that is cut short leaves no trace.
+    """It keeps nothing from step to step but `Step.state`, so a step that is cut short leaves no trace.
 
     Its long computations go through `World.gather`, which is where a signal or a failure ends them.
     """
 
-    model: LanguageModel
-    tokenizer: Any
-    optimizer: Optimizer
-    memory: Memory
-    total_steps: int
-    # Steps between evaluations, or None for none at all.
-    eval_steps: int | None
+    @property
+    def learner(self) -> Learner: ...
 
-    def gradient(self, done: int, carry: Row) -> Step: ...
+    @property
+    def eval_steps(self) -> int | None:
+        """Steps between evaluations, or None for none at all."""
+
+    def step(self, done: int, state: Row) -> Step:
+        """Takes one step of the learner."""
 
     def evaluate(self, done: int) -> Evaluated: ...
 

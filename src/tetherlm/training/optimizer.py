@@ -4,38 +4,50 @@ import math
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import torch
 from safetensors.torch import load_file, save_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from tetherlm.distributed.world import World
 from tetherlm.errors import InputError, RunError
-from tetherlm.models.loading import Trainable
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 # Checkpoints are written and read a file at a time, which bounds the memory that takes.
 _FILE_BYTES = 2**26
 
 
-def learning_rate_at(settings: Any, done: int, total: int) -> float:
-    """For the step after `done` steps, as transformers' schedules of these names give it."""
-    if done < settings.warmup_steps:
-        return settings.learning_rate * done / settings.warmup_steps
-    share = (done - settings.warmup_steps) / max(1, total - settings.warmup_steps)
-    factors = {"constant": 1.0, "linear": 1 - share, "cosine": (1 + math.cos(math.pi * share)) / 2}
-    return settings.learning_rate * factors[settings.lr_scheduler_type]
+class Schedule(NamedTuple):
+    peak: float
+    kind: Literal["constant", "linear", "cosine"]
+    warmup_steps: int
+    total_steps: int
+
+    def rate(self, done: int) -> float:
+        """For the step after `done` steps, as transformers' schedules of these names give it."""
+        if done < self.warmup_steps:
+            return self.peak * done / self.warmup_steps
+        share = (done - self.warmup_steps) / max(1, self.total_steps - self.warmup_steps)
+        return (
+            self.peak
+            * {"constant": 1.0, "linear": 1 - share, "cosine": (1 + math.cos(math.pi * share)) / 2}[self.kind]
+        )
+
+
+class Adam(NamedTuple):
+    """A `max_grad_norm` of 0 does not clip."""
+
+    max_grad_norm: float = 1.0
+    weight_decay: float = 0.0
 
 
 class Optimizer:
     """Backward passes add into float32 gradients. Each process keeps the moments of only some weights."""
 
-    def __init__(
-        self, trainable: Trainable, world: World, max_grad_norm: float, weight_decay: float = 0.0
-    ) -> None:
-        self.masters, self._world, self._max_grad_norm = trainable.masters, world, max_grad_norm or math.inf
-        weights = dict(trainable.model.module.named_parameters())
+    def __init__(self, module: nn.Module, masters: dict[str, Tensor], world: World, adam: Adam) -> None:
+        self.masters, self._world, self._max_grad_norm = masters, world, adam.max_grad_norm or math.inf
+        weights = dict(module.named_parameters())
         sizes = [master.numel() for master in self.masters.values()]
         self._gradient = torch.zeros(sum(sizes), device=world.device)
         self._parts = self._gradient.split(sizes)
@@ -50,7 +62,7 @@ class Optimizer:
         self.zero_gradient()
         # None during an update, and after one that failed.
         self.steps: int | None = 0
-        self._adam, self._state = _adam(list(self.masters.values()), world, weight_decay)
+        self._adam, self._state = _adam(list(self.masters.values()), world, adam.weight_decay)
         held = world.gather(lambda: [name for name, master in self.masters.items() if master in self._state])
         self._owners = {name: rank for rank, names in enumerate(held) for name in names}
 
@@ -94,6 +106,8 @@ class Optimizer:
         with self._world.exchanging():
             self._adam.step()
         self._round_into_model()
+        if self._world.device.type == "cuda":
+            torch.cuda.synchronize()  # So that the step's time, and any error, are its own.
         self.steps = done + 1
 
     def writer(self) -> Callable[[Path], None]:

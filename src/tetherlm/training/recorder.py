@@ -3,12 +3,13 @@
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from typing import NamedTuple
 
 import torch
+from transformers import PreTrainedTokenizerBase
 
 from tetherlm.distributed.devices import describe_device
 from tetherlm.errors import RewardError
@@ -17,7 +18,8 @@ from tetherlm.models.saving import save_model
 from tetherlm.report import write_report
 from tetherlm.runs.folder import Checkpoint
 from tetherlm.runs.trackers import Trackers
-from tetherlm.training.job import Evaluated, Job, Row, Step
+from tetherlm.training.job import Evaluated, Row, Step
+from tetherlm.training.learner import Learner
 from tetherlm.training.result import RunResult
 from tetherlm.training.run import Run, versions
 
@@ -28,36 +30,53 @@ _SECONDS_BETWEEN_SAVES = 300
 _SECONDS_BETWEEN_REPORTS = 30
 
 
+class Recording(NamedTuple):
+    """What to write, and when. `settings` are as run.json shows them."""
+
+    settings: Mapping[str, object]
+    tokenizer: PreTrainedTokenizerBase
+    save_dtype: torch.dtype
+    save_steps: int | None
+    report_to: Sequence[str] | None
+
+
 class _State(NamedTuple):
     """A checkpoint's JSON. `unlogged` holds the rows of a step that was taken, but not yet evaluated."""
 
-    carry: Row
+    job_state: Row
     unlogged: Row | None
     result: Row
 
+    def stored(self) -> Row:
+        return {"carry": self.job_state, "unlogged": self.unlogged, "result": self.result}
 
-class Journal:
+    @classmethod
+    def from_stored(cls, stored: Row) -> "_State":
+        return cls(stored["carry"], stored["unlogged"], stored["result"])
+
+
+class Recorder:
     """Making one loads the newest checkpoint, and puts the folder back as it was then."""
 
-    def __init__(self, run: Run, job: Job) -> None:
-        self._run, self._job, self._folder = run, job, run.folder
+    def __init__(self, run: Run, learner: Learner, recording: Recording) -> None:
+        self._run, self._learner, self._recording, self._folder = run, learner, recording, run.folder
         self.done, self._state, self._finished = 0, _State({}, None, {}), False
         checkpoint = run.world.gather(lambda: None if run.world.rank else run.folder.latest_checkpoint())[0]
         if checkpoint:
-            run.refuse_fewer_steps(checkpoint.step, job.total_steps)
+            run.refuse_fewer_steps(checkpoint.step, learner.schedule.total_steps)
             # Machines may mount the folder at different paths.
             files = run.folder.path.joinpath(*checkpoint.path.parts[-2:])
-            run.everywhere(partial(job.optimizer.load, files, checkpoint.step))
-            self.done, self._state = checkpoint.step, _State(**checkpoint.state)
-            log.info("Resuming after step %d of %d.", self.done, job.total_steps)
+            run.everywhere(partial(learner.optimizer.load, files, checkpoint.step))
+            self.done, self._state = checkpoint.step, _State.from_stored(checkpoint.state)
+            log.info("Resuming after step %d of %d.", self.done, learner.schedule.total_steps)
         run.require_same_in_all_processes()
         run.everywhere(partial(self._start, checkpoint))
         self._saved_step, self._saved_state = self.done, self._state
         self._saved_at, self._reported_at = time.monotonic(), -math.inf
 
     @property
-    def carry(self) -> Row:
-        return self._state.carry
+    def job_state(self) -> Row:
+        return self._state.job_state
 
     @property
     def metrics(self) -> Row:
@@ -75,11 +94,11 @@ class Journal:
     def note_step(self, step: Step) -> None:
         self.done += 1
         unlogged = {"metrics": {"step": self.done, **step.metrics}, "samples": step.samples}
-        self._state = _State(step.carry, unlogged, self._state.result)
+        self._state = _State(step.state, unlogged, self._state.result)
 
     def log(self, evaluated: Evaluated) -> None:
         """Writes the evaluation, and with it the step that was noted, if there is one."""
-        folder, (carry, unlogged, result) = self._folder, self._state
+        folder, (job_state, unlogged, result) = self._folder, self._state
         if unlogged:
             result = result | {"metrics": unlogged["metrics"] | evaluated.metrics}
             folder.append("metrics", [result["metrics"]])
@@ -89,13 +108,13 @@ class Journal:
             row = {"step": self.done, **evaluated.row}
             result = result | {"after" if self.done else "before": row}
             folder.append("evals", [row])
-        self._state = _State(carry, None, result)
+        self._state = _State(job_state, None, result)
         self._run.everywhere(folder.commit_step)
         if unlogged:
             self._trackers.log(self.metrics)
 
     def save_is_due(self) -> bool:
-        if every := self._run.settings.save_steps:
+        if every := self._recording.save_steps:
             return self.done % every == 0
         return time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES
 
@@ -107,14 +126,14 @@ class Journal:
             self._reported_at = time.monotonic()
 
     def finish(self) -> RunResult:
-        job, dtype = self._job, getattr(torch, self._run.settings.save_dtype)
+        learner, recording = self._learner, self._recording
         self._save_checkpoint()  # So that a later command can raise max_steps.
         write = partial(
             save_model,
-            module=job.model.module,
-            tokenizer=job.tokenizer,
-            dtype=dtype,
-            masters=job.optimizer.masters,
+            module=learner.model.module,
+            tokenizer=recording.tokenizer,
+            dtype=recording.save_dtype,
+            masters=learner.optimizer.masters,
         )
         self._run.everywhere(partial(self._folder.save_model, write))
         self._run.everywhere(partial(self._end, status="finished", result=self._state.result))
@@ -138,7 +157,7 @@ class Journal:
         return self._how_to_go_on(error)
 
     def _how_to_go_on(self, error: BaseException) -> str:
-        command = "The same command" + ", without --overwrite," * self._run.settings.overwrite
+        command = "The same command" + ", without --overwrite," * self._run.overwrites
         advice = (
             f"The run is saved up to step {self._saved_step}. {command} goes on from there."
             if self._saved_step
@@ -152,20 +171,22 @@ class Journal:
         return advice
 
     def _save_checkpoint(self) -> None:
-        optimizer = self._job.optimizer
+        optimizer = self._learner.optimizer
         # An update that failed part of the way leaves weights that belong to no step.
         if self.done and self._state is not self._saved_state and optimizer.steps == self.done:
-            save = partial(self._folder.save_checkpoint, self.done, self._state._asdict(), optimizer.writer())
+            save = partial(self._folder.save_checkpoint, self.done, self._state.stored(), optimizer.writer())
             self._run.everywhere(save)
             self._saved_step, self._saved_state, self._saved_at = self.done, self._state, time.monotonic()
 
     def _start(self, checkpoint: Checkpoint | None) -> None:
-        run, job = self._run, self._job
-        device = describe_device(job.model.device) + f", {run.world.size} processes" * (run.world.size > 1)
-        precision = str(job.model.dtype).removeprefix("torch.")
-        log.info("%s; %s; memory planned: %s.", device, precision, job.memory.brief())
+        run, learner, recording = self._run, self._learner, self._recording
+        device = describe_device(learner.model.device) + f", {run.world.size} processes" * (
+            run.world.size > 1
+        )
+        precision = str(learner.model.dtype).removeprefix("torch.")
+        log.info("%s; %s; memory planned: %s.", device, precision, learner.planner.brief())
         facts = {
-            "settings": run.described,
+            "settings": recording.settings,
             "identity": run.identity,
             "versions": versions(),
             "device": device,
@@ -173,13 +194,13 @@ class Journal:
         self._folder.start(
             checkpoint,
             status="running",
-            total_steps=job.total_steps,
+            total_steps=learner.schedule.total_steps,
             result=None,
             **facts,
             **self._measured(),
         )
         first_step = self.done + (not self.has_unlogged_step)
-        trackers = Trackers(run.settings.report_to, self._folder, run.described, first_step)
+        trackers = Trackers(recording.report_to, self._folder, recording.settings, first_step)
         self._trackers = run.stack.enter_context(closing(trackers))
 
     def _end(self, **fields: object) -> None:
@@ -198,11 +219,11 @@ class Journal:
         self._folder.update(**fields, **self._measured())
 
     def _measured(self) -> Row:
-        job = self._job
-        peak = max(gauges.peak(job.model.device), (self._folder.record or {}).get("peak_memory", 0))
+        learner = self._learner
+        peak = max(gauges.peak(learner.model.device), (self._folder.record or {}).get("peak_memory", 0))
         return {
-            "path": str(job.model.route),
-            "plan": job.memory.record(),
+            "path": str(learner.model.route),
+            "plan": learner.planner.record(),
             "peak_memory": peak,
             "warnings": self._run.warnings,
         }

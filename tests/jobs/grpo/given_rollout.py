@@ -9,9 +9,10 @@ import torch
 
 from tests.tiny import tiny_model, tiny_tokenizer
 from tests.tuning import logged, tune
-from tetherlm.memory.planner import Memory
-from tetherlm.rollout.engine import Engine
-from tetherlm.rollout.request import Completion
+from tetherlm.episodes.groups import PlayedEpisode
+from tetherlm.episodes.player import Player
+from tetherlm.memory.planner import Planner
+from tetherlm.models.episode import Episode
 
 TOKENIZER = tiny_tokenizer()
 
@@ -61,12 +62,12 @@ def run_on(given, reference, *policies, plan=None, **options):
     model, gradient = copy.deepcopy(reference), {}
     size = len(given.completions) // len(given.prompts)
 
-    def sample(engine, requests, sampling, *_):
-        starts = [given.prompts.index(request.prompt) * size for request in requests]
-        groups = [given.completions[start : start + size] for start in starts]
+    def play(player, prompts, round):
+        groups = [given.rows()[prompt.row * size : (prompt.row + 1) * size] for prompt in prompts]
         return [
-            [Completion(ids, [0.0] * len(ids), ids[-1] in sampling.end_ids) for ids in group]
+            PlayedEpisode(Episode.of(*row), (0.0,) * len(row[1]), row[1][-1] in round.sampling.end_ids, "")
             for group in groups
+            for row in group
         ]
 
     def reward(number):
@@ -89,8 +90,8 @@ def run_on(given, reference, *policies, plan=None, **options):
     }
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch.object(Engine, "sample", sample),
-        mock.patch.object(Memory, "within", lambda memory, _, work: work(plan or memory.plan)),
+        mock.patch.object(Player, "play", play),
+        mock.patch.object(Planner, "within", lambda memory, _, work: work(plan or memory.plan)),
     ):
         tune(model, folder, tokenizer=TOKENIZER, reward=reward, callback=after_step, **settings | options)
         samples = logged(folder, "samples")[-len(given.completions) :]

@@ -17,7 +17,7 @@ from tests.jobs.grpo.given_rollout import (
     run_on,
 )
 from tests.tiny import END, stock_logps, tiny_model
-from tetherlm.memory.planner import Plan
+from tetherlm.memory.plan import Plan
 from tetherlm.models import layers
 from tetherlm.models.language_model import LanguageModel
 
@@ -117,14 +117,15 @@ def test_every_plan_gives_the_same_gradient(family, kl):
             mock.patch.object(layers, "checkpoint", wraps=layers.checkpoint) as checkpoint,
         ):
             outcomes.append(run_on(given, reference, policy, plan=plan, kl=kl))
-        sizes.append(sum(len(group.completions) for group in score.call_args.args[1]))
+        sizes.append(len(score.call_args.args[1]))
         checkpointed.append(checkpoint.call_count)
     assert sizes[:3] == [8, 4, 1] and sizes[3] < 4
     assert checkpointed[1] > checkpointed[0]
     for outcome in outcomes[1:]:
         assert_same_gradient(outcome.gradient, outcomes[0].gradient)
         assert outcome.advantages == pytest.approx(outcomes[0].advantages, abs=1e-5)
-        assert outcome.metrics == pytest.approx(outcomes[0].metrics, rel=1e-4, abs=1e-5)
+        same_tokens = {"computed_tokens": outcomes[0].metrics["computed_tokens"]}
+        assert outcome.metrics | same_tokens == pytest.approx(outcomes[0].metrics, rel=1e-4, abs=1e-5)
 
 
 @pytest.mark.parametrize("family", ["gpt2", "bloom"])

@@ -74,6 +74,7 @@ def test_metrics_follow_from_the_samples_and_the_stock_forward(second_step):
         entropies += torch.distributions.Categorical(logits=logits).entropy().tolist()
         loss -= sample["advantage"] * stock_logps(policy, prompt, ids, TEMPERATURE).sum() / (12 * 24)
     rewards = [sample["reward"] for sample in samples]
+    sequences = [sample["prompt_ids"] + sample["completion_ids"] for sample in samples]
     expected = {
         "step": 2,
         "epoch": 2 / 3,
@@ -88,6 +89,7 @@ def test_metrics_follow_from_the_samples_and_the_stock_forward(second_step):
         "completion_length": fmean(len(sample["completion_ids"]) for sample in samples),
         "truncated_share": fmean(not sample["finished"] for sample in samples),
         "no_signal_share": fmean(len(set(group)) == 1 for group in in_groups(rewards)),
+        "computed_tokens": len({tuple(ids[:end]) for ids in sequences for end in range(1, len(ids))}),
         "clip_share": 0,
         "sampler_gap": 0,
         "grad_norm": torch.nn.utils.get_total_norm(torch.autograd.grad(loss, policy.parameters())).item(),
@@ -137,10 +139,21 @@ def test_a_run_whose_completions_are_cut_off_says_so_once(model, tmp_path):
     [([1] * 9, [5]), ([1, 1], [2]), ([1, 1, 1, 0, 1, 1, 1], []), ([0, 0, 1, 1, 1, 1, 1, 1], [7])],
 )
 def test_a_warning_needs_five_bad_steps_or_a_whole_short_run(caplog, shares, warned_at):
-    health, steps = Health(), []
+    health, steps = Health(torch.float32), []
     for step, share in enumerate(shares, 1):
         caplog.clear()
         with caplog.at_level(logging.WARNING):
-            health.observe({"no_signal_share": share, "truncated_share": 0}, step == len(shares))
+            health.observe(
+                {"no_signal_share": share, "truncated_share": 0, "sampler_gap": 0}, step == len(shares)
+            )
         steps += [step] * len(caplog.records)
     assert steps == warned_at
+
+
+@pytest.mark.parametrize(
+    ("dtype", "gap", "warns"),
+    [(torch.float32, 2e-5, False), (torch.float32, 0.02, True), (torch.bfloat16, 0.02, False)],
+)
+def test_a_sampler_gap_far_above_rounding_gets_a_warning(caplog, dtype, gap, warns):
+    Health(dtype).observe({"no_signal_share": 0, "truncated_share": 0, "sampler_gap": gap}, last_step=True)
+    assert ("by 0.02 a token (sampler_gap)" in caplog.text) == warns == bool(caplog.records)

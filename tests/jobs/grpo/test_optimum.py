@@ -1,6 +1,7 @@
 """Against exact enumeration: the expected gradient, and where the whole trainer ends."""
 
 from itertools import combinations
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,14 +9,18 @@ import torch
 from tests import enumerable
 from tests.enumerable import BETA, COMPLETIONS, LENGTH, PROMPT
 from tests.jobs.grpo.given_rollout import flat, gradient_of, nearby
+from tests.models.comparing import routed
 from tests.tuning import logged
-from tetherlm.episodes.groups import Sample, SampledGroup
-from tetherlm.jobs.grpo.loss import Update, weigh
-from tetherlm.memory.planner import Plan
-from tetherlm.models.check import choose_route
-from tetherlm.models.language_model import LanguageModel
+from tetherlm.distributed.world import World
+from tetherlm.episodes.groups import EpisodeReward, Group, PlayedEpisode
+from tetherlm.jobs.grpo.loss import GrpoLoss, weigh
+from tetherlm.jobs.grpo.rollout import Rollout
+from tetherlm.memory.plan import Plan
+from tetherlm.models.episode import Episode
 from tetherlm.ops.loss import Objective
 from tetherlm.settings import GrpoSettings
+from tetherlm.training.learner import Learner
+from tetherlm.training.optimizer import Adam, Optimizer, Schedule
 
 TASK_REWARDS = enumerable.reward(COMPLETIONS)
 
@@ -25,19 +30,30 @@ def expected_gradient(kl, policy, reference, rewards):
     chances = enumerable.log_probabilities(policy).exp().tolist()
     pairs = [*combinations(range(len(COMPLETIONS)), 2), *((row, row) for row in range(len(COMPLETIONS)))]
     groups = [
-        SampledGroup(
-            0, "", PROMPT, [Sample(COMPLETIONS[row], [], True, "", rewards[row], {}, {}) for row in pair]
+        Group(
+            0,
+            "",
+            tuple(PlayedEpisode(Episode.of(PROMPT, COMPLETIONS[row]), (), True, "") for row in pair),
+            tuple(EpisodeReward(rewards[row], {}, {}) for row in pair),
         )
         for pair in pairs
     ]
     required = {"model": "", "prompts": "", "reward": "", "output_dir": "unused"}
-    weigh(groups, GrpoSettings(num_generations=2, max_completion_length=LENGTH, **required))
-    for (first, second), group in zip(pairs, groups, strict=True):
-        for sample in group.samples:
-            sample.weight *= len(pairs) * chances[first] * chances[second] * len({first, second})
-    with LanguageModel(policy) as model, LanguageModel(reference, model.route) as frozen:
-        choose_route(model, len(PROMPT) + LENGTH)
-        Update(model, frozen, Objective(kl, BETA), 1.0, Plan(2, 300, 300, 300, 2**20)).backward(groups, True)
+    weightings = weigh(groups, GrpoSettings(num_generations=2, max_completion_length=LENGTH, **required))
+    shares = [
+        len(pairs) * chances[pair[0]] * chances[pair[1]] * len(set(pair)) for pair in pairs for _ in pair
+    ]
+    rollout = Rollout(
+        groups,
+        [one._replace(weight=one.weight * share) for one, share in zip(weightings, shares, strict=True)],
+    )
+    model, world = routed(policy), World(policy.device)
+    optimizer = Optimizer(policy, dict(policy.named_parameters()), world, Adam(0.0))
+    planner = SimpleNamespace(within=lambda _, work: work(Plan(2, 300, 300, 300, 2**20)))
+    loss = GrpoLoss(rollout, Objective(kl, BETA), model, routed(reference), 1.0)
+    Learner(model, optimizer, Schedule(0.0, "constant", 0, 1), planner, world).step(
+        rollout.episodes, rollout.members, loss
+    )
     return flat({name: weight.grad for name, weight in policy.named_parameters()})
 
 

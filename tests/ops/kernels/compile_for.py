@@ -17,10 +17,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from tests.ops.kernels.twins import spans_of
-from tetherlm.ops.attention import AttentionOptions, Segments
+from tetherlm.ops.attention import AttentionOptions
 from tetherlm.ops.decode_attention import DecodeRows, LayerCache
-from tetherlm.ops.kernels import TRITON
+from tetherlm.ops.kernels import GPU
 from tetherlm.ops.logits import LogitTransform
 
 
@@ -44,19 +43,19 @@ def compile_instead_of_launching(capability):
 
 def launch_all(dtype, width, cap, count):
     """Every length and batch size is `count` or follows from it."""
-    options, transform = AttentionOptions(0.1, count if count > 1 else None, cap), LogitTransform(cap=cap)
-    segments = Segments(spans_of(count, (count, 0), (count, 0)), torch.device("cpu"))
-    inputs = [torch.empty(heads, 3 * count, width, dtype=dtype, requires_grad=True) for heads in (14, 2, 2)]
-    TRITON.packed_attention(*(part.transpose(0, 1) for part in inputs), segments, options).sum().backward()
-
+    sinks = None if cap is None else torch.empty(14, dtype=dtype)
+    options, transform = (
+        AttentionOptions(0.1, count if count > 1 else None, cap, sinks),
+        LogitTransform(cap=cap),
+    )
     numbers = torch.zeros(count + 1, dtype=torch.int64)[count % 2 :][:count]  # Not always aligned.
     cache = LayerCache(*(torch.empty(size, 2, count, width, dtype=dtype) for size in (1, 1, count, count)))
     new = (torch.empty(count, heads, width, dtype=dtype) for heads in (14, 2, 2))
-    TRITON.decode_attention(*new, cache, DecodeRows(numbers, numbers, numbers[:1], numbers[0]), options)
+    GPU.decode_attention(*new, cache, DecodeRows(numbers, numbers, numbers, numbers[None]), options)
 
-    TRITON.sample(torch.empty(count, 4096, dtype=dtype), numbers, numbers[0], transform)
+    GPU.sample(torch.empty(count, 4096, dtype=dtype), numbers, numbers, transform)
     tile = torch.empty(count, 128 * count, dtype=dtype)
-    TRITON.tile_gradient(tile, numbers, *TRITON.tile_sums(tile, numbers, transform)[:2], transform)
+    GPU.tile_gradient(tile, numbers, *GPU.tile_sums(tile, numbers, transform)[:2], transform)
 
 
 def describe(kernel):

@@ -8,9 +8,9 @@ import torch
 @pytest.fixture(scope="session")
 def kernels():
     pytest.importorskip("triton")
-    from tetherlm.ops.kernels import TRITON
+    from tetherlm.ops.kernels import GPU
 
-    return TRITON
+    return GPU
 
 
 @pytest.fixture(autouse=True)

@@ -23,9 +23,9 @@ def test_each_kernel_compiles_once_for_all_lengths_and_fits_the_gpu(arguments, s
     assert done.returncode == 0, done.stderr
     compiled = [json.loads(line) for line in done.stdout.splitlines()]
     names = [kernel["kernel"] for kernel in compiled]
-    assert len(names) == len(set(names)) == 9, names
+    assert len(names) == len(set(names)) == 6, names
     # Tensor cores would round float32 to TF32.
-    assert sum(kernel["tensor_cores"] for kernel in compiled) == (4 if "bfloat16" in arguments else 0)
+    assert sum(kernel["tensor_cores"] for kernel in compiled) == (1 if "bfloat16" in arguments else 0)
     for kernel in compiled:
         assert kernel["shared_bytes"] <= shared_kib * 1024, kernel
         assert kernel["spilled_bytes"] <= 256, kernel

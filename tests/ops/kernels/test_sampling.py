@@ -7,7 +7,7 @@ from tetherlm.ops.sampling import keep_likeliest, sample, sample_key
 
 
 def keys_and_position(rows, position):
-    return torch.tensor([sample_key(position, row) for row in range(rows)]), torch.tensor(position)
+    return torch.tensor([sample_key(position, row) for row in range(rows)]), position + torch.arange(rows)
 
 
 def compare(kernels, raw, position, transform):

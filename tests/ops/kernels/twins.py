@@ -1,8 +1,10 @@
 """Inputs for the kernels, and their comparison with the plain twins, which run in float32 on the CPU."""
 
-import torch
+import warnings
+from contextlib import contextmanager
+from unittest import mock
 
-from tetherlm.ops.attention import Segment
+import torch
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 DTYPES = [torch.float32, torch.bfloat16]
@@ -19,11 +21,15 @@ def assert_equal_to_rounding(actual, expected):
     torch.testing.assert_close(actual.cpu().float(), expected, rtol=0, atol=tolerance * size)
 
 
-def spans_of(*pieces):
-    """Each piece is a length, or a length and the index of the piece that it continues."""
-    spans, end = [], 0
-    for piece in pieces:
-        length, prefix = (piece, ()) if isinstance(piece, int) else (piece[0], spans[piece[1]][:2])
-        spans.append(Segment(end, length, *prefix))
-        end += length
-    return spans
+@contextmanager
+def flex_on_any_device():
+    """Without a GPU, FlexAttention runs eagerly, which has a backward once its guard is lifted."""
+    if DEVICE.type == "cuda":
+        yield
+        return
+    with (
+        warnings.catch_warnings(action="ignore"),
+        mock.patch("tetherlm.ops.kernels.flex.compiled", lambda function: function),
+        mock.patch("torch.nn.attention.flex_attention._validate_device", lambda *_: None),
+    ):
+        yield

@@ -5,8 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from tetherlm.episodes.groups import SampledGroup
-from tetherlm.jobs.grpo.metrics import mean_of
+from tetherlm.episodes.groups import Group, mean_of
 
 _EXAMPLES = 8
 
@@ -50,7 +49,7 @@ def pass_at_k(samples: int, passed: int, k: int) -> float:
     return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
 
 
-class Tally:
+class Statistics:
     """A prompt's completions are not independent, so each prompt counts once, by its mean."""
 
     def __init__(self) -> None:
@@ -62,27 +61,21 @@ class Tally:
         self._passes: dict[int, Mean] = defaultdict(Mean)
         self._passes_or_fails = self._within_0_and_1 = True
 
-    def add(self, groups: list[SampledGroup]) -> None:
+    def add(self, groups: list[Group]) -> None:
         for group in groups:
-            samples, first = group.samples, group.samples[0]
+            played, rewards = group.played, group.rewards
             self.prompts += 1
-            self._reward.add(mean_of(one.reward for one in samples))
-            for name in first.rewards:
-                self._rewards[name].add(mean_of(one.rewards[name] for one in samples))
-            self._others["completion_length"].add(mean_of(len(one.ids) for one in samples))
-            self._others["truncated_share"].add(mean_of(not one.finished for one in samples))
-            self._others["unscored_share"].add(mean_of(one.reward is None for one in samples))
-            self._within_0_and_1 &= all(one.reward in (0, 1, None) for one in samples)
-            self._add_passes([next(iter(one.rewards.values())) for one in samples])
+            self._reward.add(mean_of(one.total for one in rewards))
+            for name in rewards[0].by_function:
+                self._rewards[name].add(mean_of(one.by_function[name] for one in rewards))
+            self._others["completion_length"].add(mean_of(one.episode.sampled_count for one in played))
+            self._others["truncated_share"].add(mean_of(not one.finished for one in played))
+            self._others["unscored_share"].add(mean_of(one.total is None for one in rewards))
+            self._within_0_and_1 &= all(one.total in (0, 1, None) for one in rewards)
+            self._add_passes([next(iter(one.by_function.values())) for one in rewards])
             if len(self.examples) < _EXAMPLES:
-                self.examples.append(
-                    {
-                        "row": group.row,
-                        "prompt": group.prompt,
-                        "completion": first.text,
-                        "reward": first.reward,
-                    }
-                )
+                example = {"row": group.row, "prompt": group.prompt, "completion": played[0].text}
+                self.examples.append(example | {"reward": rewards[0].total})
 
     def summary(self) -> dict[str, Any]:
         interval = self._reward.interval()

@@ -1,116 +1,137 @@
-"""GRPO's gradient for a rollout, a micro-batch at a time."""
+"""GRPO's loss for a rollout, as the learner takes it."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from tetherlm.episodes.groups import Sample, SampledGroup, micro_batches, samples_of, token_ids, tokens_in
-from tetherlm.memory.planner import Plan
-from tetherlm.models.language_model import LanguageModel
+from tetherlm.episodes.groups import Group
+from tetherlm.jobs.grpo.rollout import Rollout, Scored, Weighting
+from tetherlm.models.language_model import LanguageModel, Scores
 from tetherlm.ops.advantages import reward_advantages
 from tetherlm.ops.loss import Objective, row_weights
 from tetherlm.settings import GrpoSettings
+from tetherlm.training.learner import Passes
+from tetherlm.training.micro_batches import MicroBatch
 
 
-class Totals(NamedTuple):
-    loss: float
+def weigh(groups: Sequence[Group], settings: GrpoSettings) -> list[Weighting]:
+    """What depends on the whole rollout, of all processes: centred rewards, and the loss's divisor."""
+    totals = [math.nan if one.total is None else one.total for group in groups for one in group.rewards]
+    rewards = torch.tensor(totals, dtype=torch.float64)
+    centred = reward_advantages(rewards, settings.num_generations, settings.scale_rewards)
+    played = [one for group in groups for one in group.played]
+    trained = [one.finished or not settings.mask_truncated_completions for one in played]
+    lengths = torch.tensor([one.episode.sampled_count for one in played]) * torch.tensor(trained)
+    weights = row_weights(lengths, settings.loss_type, settings.max_completion_length) * (lengths > 0)
+    return list(map(Weighting, centred.tolist(), weights.tolist()))
+
+
+class LossReport(NamedTuple):
+    """Of one process. `scored` goes by an episode's index in the rollout."""
+
+    scored: dict[int, Scored]
     clipped_tokens: int
 
 
-def weigh(groups: list[SampledGroup], settings: GrpoSettings) -> None:
-    """Sets what depends on the whole rollout, of all processes: centred rewards, and the loss's divisor."""
-    samples = samples_of(groups)
-    rewards = torch.tensor(
-        [math.nan if one.reward is None else one.reward for one in samples], dtype=torch.float64
-    )
-    centred = reward_advantages(rewards, settings.num_generations, settings.scale_rewards)
-    trained = [one.finished or not settings.mask_truncated_completions for one in samples]
-    lengths = torch.tensor([len(one.ids) for one in samples]) * torch.tensor(trained)
-    weights = row_weights(lengths, settings.loss_type, settings.max_completion_length) * (lengths > 0)
-    for sample, value, weight in zip(samples, centred.tolist(), weights.tolist(), strict=True):
-        sample.centred_reward = sample.advantage = value
-        sample.weight = weight
+class GrpoLoss:
+    """A rollout's first update also finds its log-probs and advantages. Later ones reuse them."""
 
+    def __init__(
+        self,
+        rollout: Rollout,
+        objective: Objective,
+        policy: LanguageModel,
+        reference: LanguageModel | None,
+        temperature: float,
+    ) -> None:
+        self._rollout, self._objective, self._policy, self._reference = rollout, objective, policy, reference
+        self.temperature = temperature
+        self._ref_logps: dict[int, list[float]] = {}
+        self._scored: dict[int, Scored] = {}
+        self._clipped: list[Tensor] = []
 
-@dataclass
-class Update:
-    policy: LanguageModel
-    reference: LanguageModel | None
-    objective: Objective
-    temperature: float
-    plan: Plan
+    def begin(self, passes: Passes) -> None:
+        self._scored, self._clipped = dict(enumerate(self._rollout.scored)), []
+        if self._rollout.scored:
+            return
+        # The same micro-batches as the policy's, so that equal weights give a KL of exactly 0.
+        for batch, scores in passes.scores(self._reference, passes.batches) if self._reference else ():
+            self._ref_logps.update(
+                zip(batch.members, self._by_episode(batch.members, scores.logps), strict=True)
+            )
+        # The training pass supplies the KL, unless a group's mean is needed before all of it is scored.
+        if self._objective.penalises_rewards:
+            parts = list(
+                passes.scores(self._policy, [one for one in passes.batches if not one.has_whole_groups])
+            )
+            if parts:
+                members = [index for batch, _ in parts for index in batch.members]
+                self._note(
+                    members, Scores(*map(torch.cat, zip(*(scores for _, scores in parts), strict=True)))
+                )
 
-    def backward(self, groups: list[SampledGroup], first_use: bool) -> Totals:
-        """Adds the gradient. A rollout's first use also fills in its log-probs and its advantages."""
-        totals = []
-        for batches in micro_batches(self.policy, groups, self.plan):
-            if first_use and self.reference:
-                self._score_reference(self.reference, batches)
-            # The training pass supplies the KL, unless a group's mean is needed before all of it is scored.
-            beforehand = first_use and len(batches) > 1 and self.objective.penalises_rewards
-            if beforehand:
-                self._note_split_group(batches)
-            totals += [self._backward(batch, first_use and not beforehand) for batch in batches]
-        return Totals(sum(loss.item() for loss, _ in totals), sum(int(clipped) for _, clipped in totals))
+    def has_gradient(self, index: int) -> bool:
+        return self._objective.beta > 0 or all(self._rollout.weightings[index])
 
-    def _backward(self, batch: list[SampledGroup], noting: bool) -> tuple[Tensor, Tensor]:
-        samples, device = samples_of(batch), self.policy.device
-        self.policy.route.checkpointing = tokens_in(self.policy, batch) > self.plan.checkpoint_above
-        logps, entropy = self._score(self.policy, batch)
-        if noting:
-            self._note(samples, logps.detach(), entropy, len(batch[0].samples))
-        old_logps, ref_logps, mask = (part.to(device) for part in _noted(samples))
-        advantages, weights = torch.tensor([(one.advantage, one.weight) for one in samples], device=device).T
-        loss, clipped = self.objective.loss(
-            _rows(logps, samples), old_logps, ref_logps, advantages, mask, weights
-        )
-        loss.backward()
-        return loss.detach(), clipped
+    def __call__(self, batch: MicroBatch, scores: Scores) -> Tensor:
+        members, device = batch.members, scores.logps.device
+        if members[0] not in self._scored:
+            self._note(members, scores)
+        old_logps, ref_logps, mask = (part.to(device) for part in self._padded(members))
+        factors = [
+            (self._scored[index].advantage, self._rollout.weightings[index].weight) for index in members
+        ]
+        advantages, weights = torch.tensor(factors, device=device).T
+        logps = pad_sequence(list(scores.logps.split(self._counts(members))), batch_first=True)
+        loss, clipped = self._objective.loss(logps, old_logps, ref_logps, advantages, mask, weights)
+        self._clipped.append(clipped)
+        return loss
 
-    def _score(self, model: LanguageModel, batch: list[SampledGroup]) -> tuple[Tensor, Tensor]:
-        return model.score(token_ids(batch), self.temperature, self.plan.head_tile)
+    def report(self) -> LossReport:
+        return LossReport({} if self._rollout.scored else self._scored, sum(map(int, self._clipped)))
 
-    @torch.no_grad()
-    def _score_reference(self, reference: LanguageModel, batches: list[list[SampledGroup]]) -> None:
-        for batch in batches:
-            samples, logps = samples_of(batch), self._score(reference, batch)[0].cpu()
-            for sample, own in zip(samples, logps.split(_lengths(samples)), strict=True):
-                sample.ref_logps = own.tolist()
-
-    @torch.no_grad()
-    def _note_split_group(self, parts: list[list[SampledGroup]]) -> None:
-        samples = [sample for part in parts for sample in samples_of(part)]
-        logps, entropy = zip(*(self._score(self.policy, part) for part in parts), strict=True)
-        self._note(samples, torch.cat(logps), torch.cat(entropy), len(samples))
-
-    def _note(self, samples: list[Sample], logps: Tensor, entropy: Tensor, group_size: int) -> None:
+    def _note(self, members: list[int], scores: Scores) -> None:
         """Keeps the policy's scores, and takes the KL from the advantages if it goes there."""
-        pieces = torch.stack([logps, entropy]).cpu().split(_lengths(samples), 1)
-        for sample, (own_logps, own_entropy) in zip(samples, pieces, strict=True):
-            sample.logps, sample.entropy = own_logps.tolist(), own_entropy.sum().item()
-        if self.objective.penalises_rewards:
-            centred = torch.tensor([one.centred_reward for one in samples], dtype=torch.float64)
-            counted = torch.tensor([one.reward is not None and one.weight > 0 for one in samples])
-            advantages = self.objective.advantages(centred, *_noted(samples), counted, group_size)
-            for sample, advantage in zip(samples, advantages.tolist(), strict=True):
-                sample.advantage = advantage
+        rollout = self._rollout
+        for index, logps, entropies in zip(
+            members, *(self._by_episode(members, one) for one in scores), strict=True
+        ):
+            centred = rollout.weightings[index].centred_reward
+            self._scored[index] = Scored(logps, self._ref_logps.get(index, []), sum(entropies), centred)
+        if self._objective.penalises_rewards:
+            members = sorted(members)  # Whole groups, each in one piece.
+            centred_rewards = torch.tensor(
+                [self._scored[index].advantage for index in members], dtype=torch.float64
+            )
+            counted = [
+                rollout.rewards[one].total is not None and rollout.weightings[one].weight > 0
+                for one in members
+            ]
+            advantages = self._objective.advantages(
+                centred_rewards, *self._padded(members), torch.tensor(counted), len(rollout.members[0])
+            )
+            for index, advantage in zip(members, advantages.tolist(), strict=True):
+                self._scored[index] = self._scored[index]._replace(advantage=advantage)
 
+    def _padded(self, members: list[int]) -> tuple[Tensor, Tensor, Tensor]:
+        """`(B, T)`: the policy's log-probs at first use, the reference's (or those again), and the mask."""
+        scored, counts = [self._scored[index] for index in members], self._counts(members)
+        logps = pad_sequence([torch.tensor(one.logps) for one in scored], batch_first=True)
+        ref_logps = pad_sequence(
+            [torch.tensor(one.ref_logps or one.logps) for one in scored], batch_first=True
+        )
+        trained = [
+            count * bool(self._rollout.weightings[one].weight)
+            for one, count in zip(members, counts, strict=True)
+        ]
+        return logps, ref_logps, torch.arange(max(counts)) < torch.tensor(trained)[:, None]
 
-def _noted(samples: list[Sample]) -> tuple[Tensor, Tensor, Tensor]:
-    """`(B, T)`: the policy's log-probs at first use, the reference's (or those again), and the mask."""
-    logps = _rows(torch.tensor([logp for one in samples for logp in one.logps]), samples)
-    ref_logps = _rows(torch.tensor([logp for one in samples for logp in one.ref_logps or one.logps]), samples)
-    trained = torch.tensor([len(one.ids) if one.weight else 0 for one in samples])
-    return logps, ref_logps, torch.arange(logps.shape[1]) < trained[:, None]
+    def _by_episode(self, members: list[int], values: Tensor) -> list[list[float]]:
+        return [own.tolist() for own in values.detach().cpu().split(self._counts(members))]
 
-
-def _rows(values: Tensor, samples: list[Sample]) -> Tensor:
-    return pad_sequence(list(values.split(_lengths(samples))), batch_first=True)
-
-
-def _lengths(samples: list[Sample]) -> list[int]:
-    return [len(sample.ids) for sample in samples]
+    def _counts(self, members: list[int]) -> list[int]:
+        return [self._rollout.episodes[index].sampled_count for index in members]

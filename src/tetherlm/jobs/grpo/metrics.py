@@ -3,14 +3,15 @@
 import logging
 import math
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from statistics import fmean
-from typing import Any
 
 import torch
 
-from tetherlm.episodes.groups import Sample, SampledGroup, samples_of
+from tetherlm.episodes.groups import mean_of
+from tetherlm.jobs.grpo.rollout import Rollout
 from tetherlm.ops.advantages import group_std
+from tetherlm.training.job import Row
 
 log = logging.getLogger(__name__)
 
@@ -18,101 +19,104 @@ _RECENT_STEPS = 5
 _WARNINGS = {
     "no_signal_share": (
         0.9,
-        "There is almost no signal: in %.0f%% of recent groups no completion scored above another. Read "
+        "There is almost no signal: in {:.0%} of recent groups no completion scored above another. Read "
         "samples.jsonl. If all fail, try easier prompts, a reward with partial credit, or more "
         "--num-generations; if all pass, harder prompts.",
     ),
     "truncated_share": (
         0.5,
-        "%.0f%% of recent completions were cut off. Unless that is meant, raise --max-completion-length, or "
+        "{:.0%} of recent completions were cut off. Unless that is meant, raise --max-completion-length, or "
         "add the reward `finished`.",
     ),
 }
+# Several times what rounding gives a real model in each precision.
+_LARGE_GAP = {torch.float32: 1e-3, torch.bfloat16: 0.15}
+_GAP_WARNING = (
+    "The sampler's log-probs differ from the trainer's by {:.2g} a token (sampler_gap), far more than "
+    "rounding explains, so the samples are not the policy's own. Try --dtype float32, and report this."
+)
 
 
-def mean_of(values: Iterable[float | None]) -> float | None:
-    present = [value for value in values if value is not None]
-    return fmean(present) if present else None
-
-
-def rollout_metrics(groups: list[SampledGroup], beta: float) -> dict[str, Any]:
-    samples, size = samples_of(groups), len(groups[0].samples)
-    tokens = sum(len(sample.ids) for sample in samples)
-    kls = [_k1(sample) for sample in samples]
+def rollout_metrics(rollout: Rollout, beta: float) -> Row:
+    played, rewards, scored, size = rollout.played, rollout.rewards, rollout.scored, len(rollout.members[0])
+    tokens, totals = (
+        sum(episode.sampled_count for episode in rollout.episodes),
+        [one.total for one in rewards],
+    )
     objectives = [
-        None if one.reward is None else one.reward - beta * (kl or 0)
-        for one, kl in zip(samples, kls, strict=True)
+        None if total is None else total - beta * (one.k1 or 0)
+        for total, one in zip(totals, scored, strict=True)
     ]
     gaps = (
-        abs(ours - its) for one in samples for ours, its in zip(one.logps, one.sampler_logps, strict=True)
+        abs(ours - its)
+        for sampler, trainer in zip(played, scored, strict=True)
+        for ours, its in zip(trainer.logps, sampler.sampler_logps, strict=True)
     )
+    names = rewards[0].by_function
     return {
-        "reward": mean_of(sample.reward for sample in samples),
-        "reward_std": _spread([sample.reward for sample in samples], size),
-        **{f"rewards/{name}": mean_of(one.rewards[name] for one in samples) for name in samples[0].rewards},
-        "kl": mean_of(kls),
+        "reward": mean_of(totals),
+        "reward_std": _spread(totals, size),
+        **{f"rewards/{name}": mean_of(one.by_function[name] for one in rewards) for name in names},
+        "kl": mean_of(one.k1 for one in scored),
         "beta": beta,
         "objective": mean_of(objectives),
         "objective_spread": _spread(objectives, size),
-        "entropy": sum(sample.entropy for sample in samples) / tokens,
-        "completion_length": tokens / len(samples),
-        "truncated_share": fmean(not sample.finished for sample in samples),
+        "entropy": sum(one.entropy for one in scored) / tokens,
+        "completion_length": tokens / len(played),
+        "truncated_share": fmean(not one.finished for one in played),
         "no_signal_share": fmean(
-            not any(one.centred_reward and one.weight for one in g.samples) for g in groups
+            not any(all(rollout.weightings[index]) for index in members) for members in rollout.members
         ),
         "sampler_gap": sum(gaps) / tokens,
     }
 
 
-def sample_rows(groups: list[SampledGroup], step: int, count: int) -> list[dict[str, Any]]:
+def sample_rows(rollout: Rollout, step: int, count: int) -> list[Row]:
     """`count` completions (all, for -1), from as many prompts as there are."""
-    size = len(groups[0].samples)
-    places = [(row, index) for index in range(size) for row in range(len(groups))]
-    kept = sorted(places if count < 0 else places[:count])
-    return [_sample_row(step, groups[row], groups[row].samples[index]) for row, index in kept]
+    indices = [index for one_of_each in zip(*rollout.members, strict=True) for index in one_of_each]
+    return [_sample_row(step, rollout, index) for index in sorted(indices if count < 0 else indices[:count])]
 
 
 class Health:
     """Gives each warning once, when its measure stays high over the last few steps or a whole short run."""
 
-    def __init__(self) -> None:
-        self._recent = {name: deque[float](maxlen=_RECENT_STEPS) for name in _WARNINGS}
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._warnings = _WARNINGS | {"sampler_gap": (_LARGE_GAP[dtype], _GAP_WARNING)}
+        self._recent = {name: deque[float](maxlen=_RECENT_STEPS) for name in self._warnings}
 
-    def observe(self, metrics: dict[str, Any], last_step: bool) -> None:
+    def observe(self, metrics: Row, last_step: bool) -> None:
         for name, recent in list(self._recent.items()):
             recent.append(metrics[name])
-            limit, message = _WARNINGS[name]
+            limit, message = self._warnings[name]
             if (last_step or len(recent) == _RECENT_STEPS) and fmean(recent) > limit:
-                log.warning(message, 100 * fmean(recent))
+                log.warning(message.format(fmean(recent)))
                 del self._recent[name]
 
 
-def _sample_row(step: int, group: SampledGroup, sample: Sample) -> dict[str, Any]:
+def _sample_row(step: int, rollout: Rollout, index: int) -> Row:
+    group = rollout.groups[index // len(rollout.members[0])]
+    played, reward, scored = rollout.played[index], rollout.rewards[index], rollout.scored[index]
     row = {
         "step": step,
         "row": group.row,
         "prompt": group.prompt,
-        "prompt_ids": group.prompt_ids,
-        "completion": sample.text,
-        "completion_ids": sample.ids,
-        "finished": sample.finished,
-        "logprob": sum(sample.logps),
-        "ref_logprob": sum(sample.ref_logps) if sample.ref_logps else None,
-        "reward": sample.reward,
-        "rewards": sample.rewards,
-        "advantage": sample.advantage,
+        "prompt_ids": list(played.episode.prompt_ids),
+        "completion": played.text,
+        "completion_ids": list(played.episode.completion_ids),
+        "finished": played.finished,
+        "logprob": sum(scored.logps),
+        "ref_logprob": sum(scored.ref_logps) if scored.ref_logps else None,
+        "reward": reward.total,
+        "rewards": dict(reward.by_function),
+        "advantage": scored.advantage,
     }
-    return with_logged(row, sample.extras)
+    return with_logged(row, reward.logged)
 
 
-def with_logged(row: dict[str, Any], logged: dict[str, Any], reserved: Iterable[str] = ()) -> dict[str, Any]:
+def with_logged(row: Row, logged: Mapping[str, object], reserved: Iterable[str] = ()) -> Row:
     """`row`, and what rewards logged. A name that the log has a meaning for gets a prefix."""
     taken = {*row, *reserved}
     return row | {f"logged/{name}" if name in taken else name: value for name, value in logged.items()}
-
-
-def _k1(sample: Sample) -> float | None:
-    return sum(sample.logps) - sum(sample.ref_logps) if sample.ref_logps else None
 
 
 def _spread(values: list[float | None], group_size: int) -> float | None:

@@ -1,6 +1,6 @@
 """The defaults of `pretrain`, which depend on the kind of model."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from tetherlm.corpus.corpus import Corpus
 from tetherlm.errors import InputError
@@ -17,6 +17,20 @@ _LARGEST_ALPHABET = 1000
 _ADAPTER_LEARNING_RATE = 2e-4
 # A small corpus gets smaller batches, so that an epoch still has this many steps.
 _LEAST_STEPS = 128
+
+
+class Sizes(NamedTuple):
+    """The settings that are known once the defaults are filled in."""
+
+    context: int
+    stride: int
+    batch_size: int
+    epochs: float
+
+    @classmethod
+    def of(cls, resolved: PretrainSettings) -> "Sizes":
+        assert resolved.context and resolved.stride and resolved.batch_size and resolved.num_train_epochs
+        return cls(resolved.context, resolved.stride, resolved.batch_size, resolved.num_train_epochs)
 
 
 def resolve(settings: PretrainSettings, source: ModelSource | None, corpus: Corpus) -> PretrainSettings:
@@ -36,9 +50,7 @@ def resolve(settings: PretrainSettings, source: ModelSource | None, corpus: Corp
         defaults = _OTHER | {"context": context, "stride": context}
         if settings.lora_r or source.is_adapter:
             defaults["learning_rate"] = _ADAPTER_LEARNING_RATE
-    return settings.model_copy(
-        update={name: value for name, value in defaults.items() if getattr(settings, name) is None}
-    )
+    return settings.with_defaults(**defaults)
 
 
 def _ngram_defaults(settings: PretrainSettings, source: ModelSource | None, corpus: Corpus) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """The corpus that `pretrain` reads: a store, or files spooled into one, with the tokenizer that fits."""
 
-from typing import Any
+from contextlib import ExitStack
+
+from transformers import PreTrainedTokenizerBase
 
 from tetherlm.corpus.corpus import Corpus, is_store, open_corpus
 from tetherlm.corpus.documents import parse_terminator
@@ -9,12 +11,14 @@ from tetherlm.corpus.tokenizers import WORD_PATTERN
 from tetherlm.errors import InputError
 from tetherlm.models.source import ModelSource
 from tetherlm.ngram.tokenizer import from_definition, from_vocabulary
-from tetherlm.training.run import Run
+from tetherlm.progress import Progress
+from tetherlm.settings import PretrainSettings
 
 
-def open_text(run: Run, source: ModelSource | None) -> Corpus:
+def open_text(
+    settings: PretrainSettings, source: ModelSource | None, stack: ExitStack, progress: Progress
+) -> Corpus:
     """`source` is the model to go on training, or None for a new n-gram model."""
-    settings = run.settings
     if source and settings.tokenizer:
         raise InputError(
             f"{source.name} has its own tokenizer. Drop --tokenizer, which is for a new n-gram model."
@@ -26,12 +30,12 @@ def open_text(run: Run, source: ModelSource | None) -> Corpus:
             terminator=settings.terminator,
             vocab_size=settings.vocab_size,
             encoding=settings.encoding,
-            on_progress=lambda done, total: run.progress("Reading", done, total),
+            on_progress=lambda done, total: progress("Reading", done, total),
         )
-        return run.stack.enter_context(spooled)
+        return stack.enter_context(spooled)
     corpus = settings.corpus
     if not isinstance(corpus, Corpus):
-        corpus = run.stack.enter_context(open_corpus(corpus))
+        corpus = stack.enter_context(open_corpus(corpus))
     if corpus.kind == "records":
         raise InputError(f"{corpus.name} holds prompt records, not text. Ingest text, with --tokenizer.")
     if source and not _made_with(corpus, source.tokenizer):
@@ -48,7 +52,7 @@ def open_text(run: Run, source: ModelSource | None) -> Corpus:
     return corpus
 
 
-def tokenizer_of(corpus: Corpus) -> Any:
+def tokenizer_of(corpus: Corpus) -> PreTrainedTokenizerBase:
     if corpus.tokenizer_json and corpus.end_id is not None:
         return from_definition(corpus.tokenizer_json, corpus.end_id)
     return from_vocabulary(
@@ -56,7 +60,7 @@ def tokenizer_of(corpus: Corpus) -> Any:
     )
 
 
-def _made_with(corpus: Corpus, tokenizer: Any) -> bool:
+def _made_with(corpus: Corpus, tokenizer: PreTrainedTokenizerBase) -> bool:
     if corpus.kind == "model":
         return corpus.has_tokenizer(tokenizer)
     return tokenizer_of(corpus).get_vocab() == tokenizer.get_vocab()

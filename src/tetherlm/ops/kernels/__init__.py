@@ -1,13 +1,13 @@
-"""Triton twins of the plain operations. Importing this package imports Triton.
+"""GPU twins of the plain operations. Importing this package imports Triton.
 
 Only a model's shape and dtype are compiled in, so new lengths and batch sizes compile nothing.
 """
 
 from tetherlm.ops.backend import Backend
-from tetherlm.ops.kernels import attention, decode_attention, logits, sampling
+from tetherlm.ops.kernels import decode_attention, flex, logits, sampling
 
-TRITON = Backend(
-    attention.packed_attention,
+GPU = Backend(
+    flex.tree_attention,
     decode_attention.decode_attention,
     sampling.sample,
     logits.tile_sums,

@@ -15,8 +15,8 @@ _MIX_1 = tl.constexpr(sampling._MIX_1 % 2**64)
 _MIX_2 = tl.constexpr(sampling._MIX_2 % 2**64)
 
 
-def sample(raw: Tensor, keys: Tensor, position: Tensor, transform: LogitTransform) -> tuple[Tensor, Tensor]:
-    """The twin of `tetherlm.ops.sampling.sample`. `keys` and `position` are on `raw`'s device."""
+def sample(raw: Tensor, keys: Tensor, positions: Tensor, transform: LogitTransform) -> tuple[Tensor, Tensor]:
+    """The twin of `tetherlm.ops.sampling.sample`. `keys` and `positions` are on `raw`'s device."""
     raw = raw.contiguous()
     rows, vocabulary = raw.shape
     blocks, together = triton.cdiv(vocabulary, sampling.BLOCK), 16
@@ -28,8 +28,9 @@ def sample(raw: Tensor, keys: Tensor, position: Tensor, transform: LogitTransfor
             raw, masses, vocabulary, blocks, **arguments, STEP=together
         )
         _draw[(rows,)](
-            raw, masses, keys.contiguous(), position, tokens, logps, vocabulary, blocks, **arguments, STEP=512
-        )
+            raw, masses, keys.contiguous(), positions.contiguous(), tokens, logps, vocabulary, blocks,
+            **arguments, STEP=512,
+        )  # fmt: skip
     return tokens, logps
 
 
@@ -47,15 +48,15 @@ def _weigh_blocks(
     tl.store(masses + row * blocks + block, mass, mask=block < blocks)
 
 
-@triton.jit(do_not_specialize=["keys", "position"])
+@triton.jit(do_not_specialize=["keys", "positions"])
 def _draw(
-    raw: tl.tensor, masses: tl.tensor, keys: tl.tensor, position: tl.tensor,
+    raw: tl.tensor, masses: tl.tensor, keys: tl.tensor, positions: tl.tensor,
     tokens: tl.tensor, logps: tl.tensor, vocabulary: tl.tensor, blocks: tl.tensor,
     inner: tl.tensor, outer: tl.tensor, CAPPED: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     key = tl.load(keys + row).to(tl.uint64, bitcast=True)
-    origin = (tl.load(position).to(tl.uint64, bitcast=True) << 32) + 1
+    origin = (tl.load(positions + row).to(tl.uint64, bitcast=True) << 32) + 1
 
     best = tl.full([], float("-inf"), tl.float32)
     winner = tl.full([], 0, tl.int32)

@@ -1,0 +1,58 @@
+"""The memory plan: how much is done at once. It changes no random number, and gradients only by rounding."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+# A micro-batch is made this many times as long as the prefix that it would repeat, where memory allows.
+PREFIX_MULTIPLE = 16
+
+
+class Workload(NamedTuple):
+    """The largest step of one process: `groups` prompts with `group_size` completions each."""
+
+    groups: int
+    group_size: int
+    prompt_length: int
+    completion_length: int
+    # The tokens that all prompts begin with.
+    shared_prefix: int = 0
+    keeps_reference: bool = False
+    # Without sampling there is no rollout to plan.
+    samples: bool = True
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Groups are packed up to `micro_batch_tokens`. A larger micro-batch is under the next two limits."""
+
+    rollout_rows: int
+    micro_batch_tokens: int
+    checkpoint_above: int
+    split_above: int
+    head_tile: int
+
+    def stored(self) -> dict[str, int]:
+        return {
+            "rollout_rows": self.rollout_rows,
+            "micro_batch_tokens": self.micro_batch_tokens,
+            "checkpoint_above": self.checkpoint_above,
+            "split_above": self.split_above,
+            "head_tile": self.head_tile,
+        }
+
+    @classmethod
+    def from_stored(cls, stored: Mapping[str, int]) -> "Plan":
+        return cls(
+            stored["rollout_rows"],
+            stored["micro_batch_tokens"],
+            stored["checkpoint_above"],
+            stored["split_above"],
+            stored["head_tile"],
+        )
+
+    def micro_batch_limit(self, shared: int) -> int:
+        """The most tokens to pack together, if a new micro-batch would compute `shared` of them again."""
+        # Checkpointing costs a third more, so it pays only where even more than that would be repeated.
+        most = self.split_above if 3 * shared > self.checkpoint_above else self.checkpoint_above
+        return max(self.micro_batch_tokens, min(most, PREFIX_MULTIPLE * shared))

@@ -1,0 +1,34 @@
+"""How tokens are chosen. Nothing in the model's own generation config takes part."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from tetherlm.models.language_model import LanguageModel
+from tetherlm.ops.logits import LogitTransform
+from tetherlm.ops.sampling import keep_likeliest
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """`max_length` covers a whole completion. `stops` sees a turn's tokens so far, and may end it there."""
+
+    max_length: int
+    end_ids: tuple[int, ...]
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    stops: Callable[[Sequence[int]], bool] | None = None
+
+    def choose(
+        self, model: LanguageModel, raw: Tensor, keys: Tensor, places: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Tokens and log-probs `(B,)`, for these places in their completions. Temperature 0 is greedy."""
+        transform = model.transform(self.temperature or 1.0)
+        if self.temperature == 0:
+            logps, tokens = transform(raw).log_softmax(1).max(1)
+            return tokens, logps
+        if self.top_k or self.top_p < 1:
+            raw, transform = keep_likeliest(transform(raw), self.top_k, self.top_p), LogitTransform()
+        return model.route.backend.sample(raw, keys, places, transform)
