@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint lock
+.PHONY: demo test gpu-check lint lock
 
 demo: .venv/run.stamp
 	$(BIN)/python examples/demo/task.py runs/demo-prompts
@@ -9,6 +9,9 @@ demo: .venv/run.stamp
 
 test: .venv/dev.stamp
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+gpu-check: .venv/dev.stamp
+	$(BIN)/python -m benchmarks.gpu_check $(FLAGS)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

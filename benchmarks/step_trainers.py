@@ -1,10 +1,47 @@
 """Runs a workload in each trainer. Each function returns a row a step, and is called in a fresh process."""
 
+import logging
+import sys
 import time
+from dataclasses import replace
 from pathlib import Path
+from statistics import median
 
 import torch
-from step_workloads import BETA, Workload, make_prompts, make_tokenizer, reward
+
+from benchmarks.step_workloads import BETA, Workload, make_prompts, make_tokenizer, reward_of
+
+
+def measure(workload: Workload, trainer, *arguments) -> dict[str, float]:
+    logging.getLogger("tetherlm").setLevel(logging.ERROR)
+    first, *rows = trainer(workload, *arguments)
+    medians = ("seconds", "rollout_seconds", "completion_length", "computed_tokens")
+    seconds = [row["seconds"] for row in rows]
+    return {key: median(row.get(key, 0) for row in rows) for key in medians} | {
+        "peak": _peak_bytes(workload.device) / 2**30,
+        "first_ended": first["ended"],
+        "fastest": min(seconds),
+        "slowest": max(seconds),
+    }
+
+
+def _peak_bytes(device: str) -> int:
+    """Not through tetherlm, which may be another commit's."""
+    if device == "cuda":
+        return torch.cuda.max_memory_reserved()
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+
+
+def fastest_options(workload: Workload) -> dict:
+    return {"activation_checkpointing": False, "model_init_kwargs": {"dtype": workload.dtype}}
+
+
+def in_commit(
+    workload: Workload, folder: Path, steps: int, memory: str | None, source: Path
+) -> list[dict[str, float]]:
+    assert "tetherlm" not in sys.modules
+    sys.path.insert(0, str(source))
+    return in_tetherlm(replace(workload, precision=None), folder, steps, memory)
 
 
 def in_tetherlm(workload: Workload, folder: Path, steps: int, memory: str | None) -> list[dict[str, float]]:
@@ -15,13 +52,15 @@ def in_tetherlm(workload: Workload, folder: Path, steps: int, memory: str | None
         model=folder / "model",
         tokenizer=make_tokenizer(workload),
         prompts=make_prompts(workload, steps),
-        reward=reward,
+        reward=reward_of(workload),
         output_dir=folder / "tetherlm",
         overwrite=True,
         prompts_per_step=workload.prompts,
         num_generations=workload.group_size,
         max_completion_length=workload.new_tokens,
         beta=BETA,
+        learning_rate=workload.learning_rate,
+        dtype=workload.precision or "auto",
         lora_r=workload.lora_r,
         device=workload.device,
         memory=memory,
@@ -68,8 +107,9 @@ def in_trl(
         max_completion_length=workload.new_tokens,
         max_steps=steps,
         beta=BETA,
+        learning_rate=workload.learning_rate,
         use_cpu=workload.device == "cpu",
-        bf16=workload.device == "cuda",
+        bf16=workload.dtype == torch.bfloat16,
         save_strategy="no",
         logging_strategy="no",
         report_to="none",
@@ -82,7 +122,7 @@ def in_trl(
     prompts = Dataset.from_list(make_prompts(workload, steps))
     trainer = Timed(
         str(folder / "model"),
-        reward,
+        reward_of(workload),
         config,
         prompts,
         processing_class=make_tokenizer(workload),

@@ -38,13 +38,13 @@ def model(seed=0, **overrides):
     return tiny_model(seed=seed, pad_token_id=None, bos_token_id=None, eos_token_id=END, **shape | overrides)
 
 
-def save_reference(folder):
+def save_reference(folder, **overrides):
     core = Tokenizer(models.WordLevel({"<end>": END, "a": A, "b": B, "c": C}, unk_token="<end>"))
     core.pre_tokenizer, core.decoder = pre_tokenizers.Split(Regex("."), "isolated"), decoders.Fuse()
     PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>", pad_token="<end>").save_pretrained(
         folder
     )
-    model().save_pretrained(folder)
+    model(**overrides).save_pretrained(folder)
     return str(folder)
 
 
@@ -56,9 +56,9 @@ def log_probabilities(policy):
 
 
 @torch.no_grad()
-def distance_from_optimum(policy):
+def distance_from_optimum(policy, reference=None):
     """Total variation from the distribution proportional to reference * exp(reward / beta)."""
-    optimum = (log_probabilities(model()) + torch.tensor(reward(COMPLETIONS)) / BETA).softmax(0)
+    optimum = (log_probabilities(reference or model()) + torch.tensor(reward(COMPLETIONS)) / BETA).softmax(0)
     return (log_probabilities(policy).exp() - optimum).abs().sum().item() / 2
 
 

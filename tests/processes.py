@@ -85,8 +85,8 @@ def _dying(share, *arguments, **options):
     train(*arguments, callback=after_step, **options)
 
 
-def kill_at_random(chance, *arguments, **options):
+def kill_at_random(chance, *arguments, seconds=120, **options):
     """Trains, and sends SIGKILL at a random call in its fourth step. False if the run finished first."""
-    status = status_of(start(_dying, chance.random(), *arguments, **options))
+    status = status_of(start(_dying, chance.random(), *arguments, **options), seconds)
     assert status in (0, -signal.SIGKILL)
     return status != 0
