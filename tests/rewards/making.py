@@ -4,8 +4,12 @@ from tetherlm.rewards.judge import Judge, RewardBatch
 from tetherlm.settings import TaskOptions
 
 
-def judge(*rewards, **options):
-    return Judge(TaskOptions.parse({"prompts": "unused", "reward": list(rewards), **options}))
+def judge(*rewards, environment_rewards=(), files=None, environment_factory=None, **options):
+    settings = TaskOptions.parse({"prompts": "unused", "reward": list(rewards) or "length", **options})
+    settings = settings.model_copy(
+        update={"reward": list(rewards) or None, "environment_factory": environment_factory}
+    )
+    return Judge(settings, environment_rewards=environment_rewards, files=files)
 
 
 def batch(*completions, answer=None, **fields):

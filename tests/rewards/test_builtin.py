@@ -1,5 +1,6 @@
 import json
 import math
+import re
 from decimal import Decimal
 
 import pytest
@@ -28,7 +29,6 @@ from tetherlm.rewards.numbers import last_number
         ("(2+3)-4", "4"),
         ("- 5 apples", "5"),
         ("1,2,3", "3"),
-        ("1,2345", "2345"),
         ("wait...5", "5"),
         ("007", "7"),
         ("50%", "50"),
@@ -48,10 +48,59 @@ def test_numbers_as_python_formats_them(number, form):
     assert last_number("It is " + form.format(number)) == number
 
 
-@given(st.text("0123456789-,./e$ \\{}٣"))
+@given(st.text("0123456789-,./e$ \\{}٣^²½=x"))
 def test_any_completion_gets_0_or_1(text):
     assert judge("number")(batch(text, "0/0", "1/0", answer=7)).total in ([0, 0, 0], [1, 0, 0])
-    assert (last_number(text) is None) == (not any(character.isdigit() for character in text))
+
+
+@pytest.mark.parametrize(
+    ("text", "number"),
+    [
+        (r"\boxed{7} cm^2", 7),
+        ("7 cm^2", 7),
+        ("7 m²", 7),
+        (r"\boxed{864 \mbox{ inches}^2}", 864),
+        (r"\boxed{90^\circ}", 90),
+        (r"\frac34", 0.75),
+        (r"\dfrac 3{4}", 0.75),
+        ("1 1/2", 1.5),
+        (r"-1\frac{1}{2}", -1.5),
+        ("1½", 1.5),
+        (r"4.5 \times 10^{3}", 4500),
+        ("4.5×10⁻³", 0.0045),
+        (r"10\,000", 10000),
+        ("1 234", 1234),
+        ("1\u202f234.5", 1234.5),
+        ("1,00,000", 100000),
+        (r"\boxed{- 5}", -5),
+        (r"\boxed{x = \frac{1}{2} = 0.5}", 0.5),
+        (r"Put it in \boxed{}: \boxed{3}, no, \boxed{7} after 2 tries. \boxed{1", 7),
+        ("2 plus 2 is 4", 4),
+        ("She has 3 bags of 4, so she pays $12/week.", 12),
+    ],
+)
+def test_number_reads_a_form_alike_in_a_completion_and_in_an_answer(text, number):
+    assert judge("number")(batch(text, answer=number)).total == [1]
+    assert judge("number")(batch(str(number), str(number + 1), answer=text)).total == [1, 0]
+
+
+NOT_ONE_NUMBER = [r"3\sqrt{2}", "(1,5)", "3,5", "1.234,5", "0,125", "1,2345", "2^3", r"\frac{\pi}{2}", "52_8"]
+NOT_ONE_NUMBER += [r"2\pi", "3:45", "1/2/3"]
+NOT_ONE_IF_ALONE = ["2k", "6+9i", "1, 2", "3 or 5", "x < 5", "x+y=5", "x=2, y=3", "(12,102)", "5!"]
+
+
+@pytest.mark.parametrize("answer", NOT_ONE_NUMBER + NOT_ONE_IF_ALONE)
+def test_an_expression_or_an_ambiguous_comma_is_a_bad_row_that_points_to_math(answer):
+    for text in (answer, rf"Add 1 and 1 to get $\boxed{{{answer}}}$, in 2 steps."):
+        with pytest.raises(InputError, match=r"line 9: the answer is .*ambiguous.*the reward 'math'"):
+            judge("number").check_row({"answer": text}, "line 9")
+
+
+def test_number_does_not_pay_for_part_of_an_expression():
+    texts = [*NOT_ONE_NUMBER, *(rf"\boxed{{{text}}}" for text in NOT_ONE_IF_ALONE), r"\boxed{1} or \boxed{2}"]
+    for text in texts:
+        parts = [{"answer": digits} for digits in re.findall(r"\d+", text)]
+        assert not any(judge("number")(batch(*[text] * len(parts), columns=parts)).total), text
 
 
 @pytest.mark.parametrize("answer", ["2 * 617 = 1234 eggs in 2 boxes\n#### 1,234", 1234, 1234.0, " $1,234.00"])
@@ -68,6 +117,11 @@ def test_number_reads_every_gsm8k_answer(public_data):
     assert set(judge("number")(batch(*(str(n + 1) for n in right), columns=columns)).total) == {0}
 
 
+def test_number_accepts_every_gsm8k_solution(public_data):
+    columns = [json.loads(line) for line in (public_data / "gsm8k_test.jsonl").read_text().splitlines()]
+    assert judge("number")(batch(*(row["answer"] for row in columns), columns=columns)).total == [1] * 1319
+
+
 @pytest.mark.parametrize("answer", ["Paris", "3 apples #### none", "", None, True, math.nan, [4], "1/0"])
 def test_an_answer_with_no_number_is_a_bad_row(answer):
     with pytest.raises(InputError, match=r"tasks.csv, line 9: the answer is .* needs a number"):
@@ -81,7 +135,7 @@ def test_exact():
         judge("exact").check_row({}, "line 2")
 
 
-@pytest.mark.parametrize("spec", ["number", "exact"])
+@pytest.mark.parametrize("spec", ["number", "exact", "math"])
 def test_a_missing_answer_column_is_refused(spec):
     judge(spec).check_columns(["answer"])
     with pytest.raises(InputError, match=r"no answer column.*'topic'.*--answer-column"):

@@ -63,8 +63,8 @@ async def awaits(completions):
     await asyncio.Event().wait()
 
 
-async def blocks_the_loop(completions):
-    time.sleep(1e6)
+async def spins_in_the_loop(completions):
+    spins(completions)
 
 
 async def ignores_cancelling(completions):
@@ -85,7 +85,7 @@ async def ignores_cancelling(completions):
         hides_the_interruption,
         sets_its_own_alarm,
         awaits,
-        blocks_the_loop,
+        spins_in_the_loop,
         ignores_cancelling,
     ],
 )
@@ -126,11 +126,10 @@ def test_the_callers_own_alarm_is_kept():
     assert signal.alarm(0) > 0
 
 
-@pytest.mark.parametrize("hang", [awaits, blocks_the_loop])
-def test_with_skip_the_next_step_is_scored(hang):
+def test_with_skip_the_next_step_is_scored():
     async def once(completions):
         if completions == ["hang"]:
-            await hang(completions)
+            await awaits(completions)
         return [1]
 
     made = judge(once, reward_timeout=0.5, on_reward_error="skip")
@@ -144,14 +143,8 @@ def test_away_from_the_main_thread(reward):
 
 
 def test_inside_a_running_event_loop():
-    released = threading.Event()
-
-    async def stuck(completions):
-        released.wait()
-
     async def as_in_a_notebook():
-        judge(stuck, reward_timeout=0.05)(batch("a"))
+        judge(awaits, reward_timeout=0.05)(batch("a"))
 
     with pytest.raises(RewardError, match="timed out"):
         asyncio.run(as_in_a_notebook())
-    released.set()

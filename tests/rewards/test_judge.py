@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 from tests.rewards.making import batch, judge
 from tetherlm.errors import InputError, RewardError
+from tetherlm.rewards.judge import Scores
 
 MESSAGES = [{"role": "user", "content": "hi"}]
 
@@ -177,6 +178,35 @@ def test_ctrl_c_is_never_skipped():
 
     with pytest.raises(KeyboardInterrupt):
         judge(fails_later, interrupted, on_reward_error="skip")(batch("a"))
+
+
+@pytest.mark.parametrize(
+    ("reward", "fields", "hint"),
+    [
+        (lambda completions: [completions[0][0]["content"]], {}, r'are strings here.*"role": "user"'),
+        (lambda completions: [completions[1][0]["content"]], {}, "are strings here"),
+        (lambda completions: [completions[0][0].get("content")], {}, "are strings here"),
+        (lambda completions: [completions[0].strip()], {"prompts": [MESSAGES] * 2}, r"completion\[0\]"),
+        (lambda completions: [completions[0].strip()], {"messages": [MESSAGES] * 2}, r"completion\[-1\]"),
+    ],
+)
+def test_taking_strings_for_messages_or_messages_for_strings_is_explained(reward, fields, hint):
+    with pytest.raises(RewardError, match=hint):
+        judge(reward)(batch("a", "", **fields))
+
+
+def test_a_weight_that_overflows_is_blamed_and_not_the_reward():
+    with pytest.raises(InputError, match=r"--reward-weights\) has 1e\+300"):
+        judge("finished", reward_weights=1e300)
+    with pytest.raises(RewardError, match="Lower --reward-weights"):
+        judge(returning([1e30]), reward_weights=-1e10)(batch("a"))
+
+
+def test_with_no_rewards_every_total_is_zero():
+    made = judge()
+    made.prepare("cpu")
+    assert (made.labels, made.working_bytes()) == ([], 0)
+    assert made(batch("a", "b")) == Scores([0.0, 0.0], {}, {}, {})
 
 
 def test_an_empty_batch_calls_nothing():

@@ -8,6 +8,7 @@ import pytest
 
 from tests.rewards.making import batch, judge
 from tetherlm.errors import InputError
+from tetherlm.rewards.loading import load_object
 
 SOURCE = """
 from dataclasses import dataclass
@@ -48,6 +49,36 @@ def test_functions_from_a_file_or_module_share_its_variables(source, folder):
     assert scores.by_function == {"size": [2, 6], "calls": [1, 1]}
 
 
+def test_a_file_is_run_once_for_a_job_and_afresh_for_the_next(folder):
+    files = {}
+    tool = load_object("my_rewards.py:size", "tool", files)
+    tool.value([])
+    assert judge(f"{folder}/my_rewards.py:calls", files=files)(batch("a")).total == [1]
+    assert judge("my_rewards.py:calls", files={})(batch("a")).total == [0]
+
+
+def test_a_class_is_loaded_with_its_label_and_code(folder):
+    loaded = load_object("my_rewards.py:Seen", "environment")
+    assert (loaded.value().calls, loaded.name, loaded.label) == (0, "Seen", "my_rewards.py:Seen")
+    assert (folder / "my_rewards.py").read_bytes() in loaded.code
+    given = load_object(Grader, "environment")
+    assert (given.value, given.label) == (Grader, "python:Grader")
+    assert given.code != load_object(type("Grader", (), {}), "environment").code
+
+
+@pytest.mark.parametrize("spec", ["add", "gone.py:add", "my_rewards.py", "my_rewards:add", "gone:add", 3])
+def test_a_message_calls_the_object_what_it_is(spec, folder):
+    with pytest.raises(InputError, match=f"^The tool {spec!r}") as caught:
+        load_object(spec, "tool")
+    assert "reward " not in str(caught.value)
+
+
+def test_labels_and_fingerprints_are_those_that_stored_runs_hold(folder):
+    made = judge("number", "my_rewards.py:size")
+    assert made.labels == ["number", "my_rewards.py:size"]
+    assert made.fingerprint == "c75fdc98a373b4d7c3b7257d1379f4e2e17b2809bb70bda8cc1c9ccd8531932b"
+
+
 @pytest.mark.parametrize(
     ("spec", "message"),
     [
@@ -59,8 +90,9 @@ def test_functions_from_a_file_or_module_share_its_variables(source, folder):
         ("", "Unknown reward ''. Use number"),
         ("my_rewards.py", "names a file but no function"),
         ("gone.py:size", "cannot read 'gone.py'"),
-        ("my_rewards.py:sise", "no function 'sise'.*size, calls"),
-        ("my_rewards.py:seen", "no function 'seen'"),
+        ("my_rewards.py:sise", "no function or class 'sise'.*size, calls"),
+        ("my_rewards.py:seen", "no function or class 'seen'"),
+        ("my_rewards.py:Seen", "is a class"),
         ("no.such_module:f", "no module 'no.such_module'"),
         (3, "neither a function nor a spec"),
         (lambda: 0, "by keyword"),

@@ -1,44 +1,77 @@
 """A Hugging Face sequence classifier as a reward. torch is imported only once the model is needed."""
 
 import logging
+import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tetherlm.errors import InputError
 from tetherlm.rewards.reward import Reward, RewardBatch, RewardLog
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 logger = logging.getLogger(__name__)
 
-_TOKENS_A_PASS = 4096
+_TOKENS_A_PASS_ON_CPU, _TOKENS_A_PASS_ON_GPU = 1024, 4096
+_WIDTH_STEP = 16
+# The classifier's tokenizer may cut a text finer than the trained model's does.
+_TOKENS_A_POLICY_TOKEN = 4
+# Kernels' scratch space and caches, and the library code that a first pass pages in.
+_FIXED_BYTES = 128 * 2**20
 
 
 class Classifier(Reward):
     """`MODEL:LABEL` is that label's probability for the completion; `MODEL` scores prompt and completion."""
 
-    def __init__(self, argument: str, trust_remote_code: bool) -> None:
+    def __init__(self, argument: str, max_completion_length: int, trust_remote_code: bool) -> None:
         super().__init__("classifier", f"classifier:{argument}")
         has_label = ":" in argument and not Path(argument).is_dir()
         self._source, self._class = argument.rsplit(":", 1) if has_label else (argument, "")
         if not self._source or (has_label and not self._class):
             raise InputError(f"The reward {self.label!r} is incomplete. Write classifier:MODEL[:LABEL].")
         self._trust_remote_code = trust_remote_code
-        self._model: Any = None
+        self._max_completion_length = max_completion_length
+        self._model: PreTrainedModel = None
         self._warned_of_cut = False
 
     def prepare(self, device: str) -> None:
         if self._model is None:
             self._model = self._load(device)
         self._model.to(device)
+        self._tokens_a_pass = _TOKENS_A_PASS_ON_CPU if device == "cpu" else _TOKENS_A_PASS_ON_GPU
+        # Weights are mapped from their file. Until they are read, they do not count as memory in use.
+        for weight in self._model.parameters():
+            weight.sum()
+
+    def working_bytes(self, longest_prompt: int | None) -> int:
+        """One layer's tensors for the largest pass, twice over, since allocators keep what was freed."""
+        prompt = 0 if self._class else self._limit if longest_prompt is None else longest_prompt
+        length = min(self._limit, _TOKENS_A_POLICY_TOKEN * (prompt + self._max_completion_length))
+        config = self._model.config.get_text_config()
+        widths = [
+            max(weight.shape[-2:])
+            for module in self._model.modules()
+            if "Embedding" not in type(module).__name__
+            for weight in module.parameters(recurse=False)
+            if weight.dim() > 1
+        ]
+        experts = getattr(config, "num_experts_per_tok", None) or 1
+        hidden = self._model.get_input_embeddings().weight.shape[1]
+        activations = (8 * hidden + 3 * max(widths) * experts) * self._model.dtype.itemsize
+        # Fused attention holds only a mask. The plain kind holds each head's scores, in several copies.
+        heads = 3 * getattr(config, "num_attention_heads", 1) if config._attn_implementation == "eager" else 0
+        return _FIXED_BYTES + 2 * max(length, self._tokens_a_pass) * (activations + 4 * length * (1 + heads))
 
     def __call__(self, batch: RewardBatch, log: RewardLog) -> list[float]:
-        rows = [self._encode(*pair) for pair in zip(batch.prompts, batch.completions, strict=True)]
+        rows = [self._encode(*pair) for pair in zip(batch.prompts, batch.replies(), strict=True)]
         scores: dict[int, float] = {}
         for chunk in self._chunks(rows):
             scores.update(zip(chunk, self._score([rows[index] for index in chunk]), strict=True))
         return [scores[index] for index in range(len(rows))]
 
-    def _load(self, device: str) -> Any:
+    def _load(self, device: str) -> "PreTrainedModel":
         from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
         source = str(Path(self._source).expanduser()) if self._source.startswith("~") else self._source
@@ -64,6 +97,7 @@ class Classifier(Reward):
             )
         self._output = self._find_output(model.config.id2label)
         config = model.config.get_text_config()
+        config.use_cache = False  # A decoder would keep every layer's keys and values.
         self._pad_id = getattr(config, "pad_token_id", None)
         self._limit = min(
             self._tokenizer.model_max_length, getattr(config, "max_position_embeddings", None) or 2**31
@@ -113,14 +147,19 @@ class Classifier(Reward):
         """Row numbers, in runs of similar length. A model with no pad id takes one row at a time."""
         order = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
         while order:
-            size = 1 if self._pad_id is None else max(1, _TOKENS_A_PASS // len(rows[order[0]]))
+            size = 1 if self._pad_id is None else max(1, self._tokens_a_pass // self._width(rows[order[0]]))
             yield order[:size]
             order = order[size:]
+
+    def _width(self, longest: list[int]) -> int:
+        """Rounded up, since a CPU's kernels keep memory for each shape that they have seen."""
+        step = 1 if self._pad_id is None else _WIDTH_STEP
+        return min(self._limit, math.ceil(len(longest) / step) * step)
 
     def _score(self, rows: list[list[int]]) -> list[float]:
         import torch
 
-        width, device = max(map(len, rows)), self._model.device
+        width, device = self._width(max(rows, key=len)), self._model.device
         ids = torch.tensor([row + [self._pad_id] * (width - len(row)) for row in rows], device=device)
         mask = torch.tensor([[1] * len(row) + [0] * (width - len(row)) for row in rows], device=device)
         with torch.inference_mode():

@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 # Time for a function to clean up before it is interrupted again.
-GRACE_SECONDS = 0.25
+_GRACE_SECONDS = 0.25
 _TRIES_BEFORE_WARNING = 20
 
 
@@ -37,6 +37,11 @@ def call_within(seconds: float, call: Callable[[], Result]) -> Result:
     if deadline.interruptions:
         raise Overdue
     return result
+
+
+def interrupt_thread(ident: int) -> None:
+    """Raises `Overdue` in that thread, when it next runs Python code."""
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(ident), ctypes.py_object(Overdue))
 
 
 def _guarded(call: Callable[[], Result]) -> Result:
@@ -97,15 +102,13 @@ class _Deadline:
     def _watch(self) -> None:
         wait, tries = self._seconds, 0
         while not self._done.wait(wait):
-            wait, tries = GRACE_SECONDS, tries + 1
+            wait, tries = _GRACE_SECONDS, tries + 1
             if self._on_main_thread:
                 signal.pthread_kill(self._thread, signal.SIGVTALRM)
             elif _guarded_frames(sys._current_frames().get(self._thread)):
-                # Signals reach only the main thread. This one lands when the thread next runs Python code.
+                # Signals reach only the main thread.
                 self.interruptions += 1
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                    ctypes.c_ulong(self._thread), ctypes.py_object(Overdue)
-                )
+                interrupt_thread(self._thread)
             if tries == _TRIES_BEFORE_WARNING:
                 logger.warning(
                     "A reward is past reward_timeout, inside a call that cannot be interrupted. "
@@ -116,7 +119,7 @@ class _Deadline:
         frames = _guarded_frames(frame)
         if not frames or time.monotonic() < self._due:
             return
-        self._due = time.monotonic() + GRACE_SECONDS
+        self._due = time.monotonic() + _GRACE_SECONDS
         self.interruptions += 1
         if self.interruptions > 1:
             # It caught the last one, as a retry loop with a bare `except:` does. So raise again, from a

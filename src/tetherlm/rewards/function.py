@@ -2,6 +2,7 @@
 
 import difflib
 import inspect
+import re
 from collections.abc import Callable, Collection
 from copy import deepcopy
 from dataclasses import dataclass
@@ -11,6 +12,10 @@ from tetherlm.errors import InputError
 from tetherlm.rewards.reward import Reward, RewardBatch, RewardLog
 
 _KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+_HOW_TO_SUPPLY = {
+    "answer": "Name the answer's column with --answer-column.",
+    "environments": "It is given only with --environment-factory.",
+}
 
 
 @dataclass
@@ -35,23 +40,32 @@ class UserFunction(Reward):
                 "Write it as: def reward(completions, **kwargs)."
             )
 
-    def __call__(self, batch: RewardBatch, log: RewardLog) -> Any:
-        keywords = {
+    def __call__(self, batch: RewardBatch, log: RewardLog) -> object:
+        keywords: dict[str, object] = {
             "prompts": [deepcopy(prompt) for prompt in batch.prompts] if self._takes("prompts") else None,
-            "completions": [
-                text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
-                for prompt, text in zip(batch.prompts, batch.completions, strict=True)
-            ],
+            "completions": _completions(batch) if self._takes("completions") else None,
             "completion_ids": [list(ids) for ids in batch.completion_ids],
             "trainer_state": TrainerState(batch.step, batch.max_steps),
             "log_metric": log.log_metric,
             "log_extra": log.log_extra,
         }
+        if batch.environments is not None:
+            keywords["environments"] = list(batch.environments)
         # Entries are copied one by one, since the completions of a prompt share their row.
-        for name in sorted(self._known_columns.union(*batch.columns).difference(_KEYWORDS)):
+        for name in sorted(self._known_columns.union(*batch.columns).difference(keywords)):
             if self._takes(name):
                 keywords[name] = [deepcopy(row.get(name)) for row in batch.columns]
         return self._function(**{name: value for name, value in keywords.items() if self._takes(name)})
+
+    def lost_tag(self, batch: RewardBatch) -> str | None:
+        if not self._takes("completions"):
+            return None
+        for row, tag in enumerate(batch.dropped_tags()):
+            text = batch.completions[row]
+            # Tags that were parsed into a turn's fields, such as its tool calls, are not lost.
+            if tag and (batch.messages is None or any(m.get("content") == text for m in batch.messages[row])):
+                return tag
+        return None
 
     def check_columns(self, names: Collection[str]) -> None:
         # Remembered, so that a column arrives, as None, in a batch whose rows all lack it.
@@ -62,8 +76,7 @@ class UserFunction(Reward):
                 continue
             close = difflib.get_close_matches(name, offered, n=1, cutoff=0.7)
             fix = f"Did you mean {close[0]!r}?" if close else "Add the column, or rename the argument."
-            if name == "answer":
-                fix = "Name the answer's column with --answer-column."
+            fix = _HOW_TO_SUPPLY.get(name, fix)
             raise InputError(
                 f"The reward {self.label!r} needs the argument {name!r}, but the prompts have no such column "
                 f"(columns: {', '.join(map(repr, sorted(names))) or 'none'}). {fix}"
@@ -84,3 +97,28 @@ class UserFunction(Reward):
             return list(inspect.signature(self._function).parameters.values())
         except (TypeError, ValueError):
             return []
+
+
+def shape_hint(error: object, batch: RewardBatch) -> str:
+    """What to say of an error that comes of taking strings for messages, or messages for strings."""
+    if not isinstance(error, AttributeError | TypeError | IndexError):
+        return ""
+    are_strings = [batch.messages is None and isinstance(prompt, str) for prompt in batch.prompts]
+    if any(are_strings) and re.match("string ind|'str' object has no attribute 'get'", str(error)):
+        return (
+            " Completions are strings here, because the prompts are. Use each as it is, or to get messages, "
+            'write each prompt as [{"role": "user", "content": ...}].'
+        )
+    if not all(are_strings) and "'list'" in str(error):
+        turn = 0 if batch.messages is None else -1
+        return f" Completions are lists of messages here, and the text is completion[{turn}]['content']."
+    return ""
+
+
+def _completions(batch: RewardBatch) -> list[object]:
+    if batch.messages is not None:
+        return [deepcopy(list(turns)) for turns in batch.messages]
+    return [
+        text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
+        for prompt, text in zip(batch.prompts, batch.completions, strict=True)
+    ]

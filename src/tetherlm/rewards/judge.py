@@ -4,27 +4,33 @@ import hashlib
 import inspect
 import logging
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from typing import Any
 
-from tetherlm.errors import RewardError
-from tetherlm.rewards.awaiting import Awaiter
+from tetherlm.errors import InputError, RewardError
+from tetherlm.rewards.awaiting import outcomes_within
 from tetherlm.rewards.deadline import Overdue, call_within
+from tetherlm.rewards.environment import EnvironmentReward
 from tetherlm.rewards.failure import USER_ERRORS, describe_exception, user_line
+from tetherlm.rewards.function import UserFunction, shape_hint
+from tetherlm.rewards.loading import LoadedFiles
 from tetherlm.rewards.reward import Reward, RewardBatch, RewardLog
-from tetherlm.rewards.specs import load_rewards
+from tetherlm.rewards.specs import load_reward
+from tetherlm.rewards.tags import SpecialTokens
 from tetherlm.rewards.values import as_list, as_number, brief
 from tetherlm.settings import TaskOptions
 
-__all__ = ["Judge", "RewardBatch", "Scores"]
+__all__ = ["Judge", "RewardBatch", "Scores", "SpecialTokens"]
 
 logger = logging.getLogger(__name__)
 
 # Anything larger is infinite in float32.
 _LARGEST_REWARD = 3.4e38
+# A gradient's norm is a sum of squares in float32, which much larger weights overflow.
+_LARGEST_WEIGHT = 1e15
 
 
 @dataclass(frozen=True)
@@ -38,14 +44,28 @@ class Scores:
 
 
 class Judge:
-    """The rewards of `options`. Making one checks their specs, and loads no model until `prepare`."""
+    """The rewards of `options`. Making one checks their specs, and loads no model until `prepare`.
 
-    def __init__(self, options: TaskOptions) -> None:
-        self._rewards = load_rewards(options)
-        self._weights = options.reward_weights or [1.0] * len(self._rewards)
+    `environment_rewards` are the environment classes that have `get_reward`. `files` are those that the
+    job has run already, for its tools.
+    """
+
+    def __init__(
+        self,
+        options: TaskOptions,
+        *,
+        environment_rewards: Sequence[type] = (),
+        files: LoadedFiles | None = None,
+    ) -> None:
+        files = {} if files is None else files
+        self._rewards = [load_reward(spec, options, files) for spec in options.reward or ()]
+        self._rewards += map(EnvironmentReward, dict.fromkeys(environment_rewards))
+        weights = _checked(options.reward_weights or [])
+        self._weights = weights + [1.0] * (len(self._rewards) - len(weights))
+        self._has_environments = bool(environment_rewards or getattr(options, "environment_factory", None))
         self._timeout = options.reward_timeout
         self._skips_errors = options.on_reward_error == "skip"
-        self._awaiter = Awaiter()
+        self._warned_of_tags = False
         self._failures: Counter[str] = Counter()
         self.names = _unique([reward.name for reward in self._rewards])
         self.labels = [reward.label for reward in self._rewards]
@@ -56,9 +76,17 @@ class Judge:
         for reward in self._rewards:
             reward.prepare(str(device))
 
+    def working_bytes(self, longest_prompt: int | None = None) -> int:
+        """The most that built-in rewards allocate on the device while they run. Call `prepare` first.
+
+        Without `longest_prompt`, in tokens, a reward model is taken to get texts as long as it can read.
+        """
+        return max((reward.working_bytes(longest_prompt) for reward in self._rewards), default=0)
+
     def check_columns(self, names: Collection[str]) -> None:
         for reward in self._rewards:
-            reward.check_columns(names)
+            wants_environments = self._has_environments and isinstance(reward, UserFunction)
+            reward.check_columns({*names, "environments"} if wants_environments else names)
 
     def check_row(self, columns: Mapping[str, Any], location: str) -> None:
         for reward in self._rewards:
@@ -67,20 +95,17 @@ class Judge:
     def __call__(self, batch: RewardBatch) -> Scores:
         """A row's total is the weighted sum of its scores; None if it has none, or a reward failed on it."""
         rows = len(batch.completions)
+        if not self._rewards:
+            return Scores([0.0] * rows, {}, {}, {})
+        self._warn_of_lost_tags(batch)
         by_function: dict[str, list[float | None]] = {name: [None] * rows for name in self.names}
         log = RewardLog(rows)
         failed: set[int] = set()
         for index, outcome, own_log in self._outcomes(batch) if rows else ():
             name = self.names[index]
             if problem := self._problem_with_call(outcome, own_log, rows):
-                fix = problem[1]
-                if (
-                    isinstance(outcome, AttributeError | TypeError)
-                    and "'list'" in str(outcome)
-                    and isinstance(batch.prompts[0], list)
-                ):
-                    fix += " (for chat prompts, a completion's text is completion[0]['content'])"
-                self._fail(name, problem[0], _span(batch), fix, outcome)
+                where = f"{_span(batch)}.{shape_hint(outcome, batch)}"
+                self._fail(name, f"{problem[0]} for {where}", problem[1], outcome)
                 failed.update(range(rows))
                 continue
             log.merge(own_log)
@@ -90,6 +115,15 @@ class Judge:
             for row, values in enumerate(zip(*by_function.values(), strict=True))
         ]
         return Scores(total, by_function, log.metrics(), log.extras)
+
+    def _warn_of_lost_tags(self, batch: RewardBatch) -> None:
+        for name, reward in zip(self.names, self._rewards, strict=True):
+            if not self._warned_of_tags and (tag := reward.lost_tag(batch)):
+                self._warned_of_tags = True
+                logger.warning(
+                    f"The reward {name!r} does not see special tokens such as {tag!r}, which the model "
+                    "writes. To show them, turn skip_special_tokens off (--no-skip-special-tokens)."
+                )
 
     def _outcomes(self, batch: RewardBatch) -> Iterator[tuple[int, Any, RewardLog]]:
         """Each reward's result or exception: the plain ones in turn, then the async ones side by side."""
@@ -108,17 +142,17 @@ class Judge:
                 coroutine.close()
             raise
         if awaitables:
-            outcomes = self._awaiter.outcomes(list(awaitables.values()), self._timeout)
+            outcomes = outcomes_within(self._timeout, list(awaitables.values()))
             for index, outcome in zip(awaitables, outcomes, strict=True):
                 yield index, self._attempt(partial(_listed, outcome, rows)), logs[index]
 
-    def _attempt(self, call: Callable[[], Any]) -> Any:
+    def _attempt(self, call: Callable[[], object]) -> object:
         try:
             return call_within(self._timeout, call)
         except (*USER_ERRORS, Overdue) as error:
             return error
 
-    def _problem_with_call(self, outcome: Any, log: RewardLog, rows: int) -> tuple[str, str] | None:
+    def _problem_with_call(self, outcome: object, log: RewardLog, rows: int) -> tuple[str, str] | None:
         """What went wrong with the call as a whole, and the fix."""
         one_each = "Return a list with one number or None a completion"
         if isinstance(outcome, Overdue):
@@ -135,7 +169,7 @@ class Judge:
         return None
 
     def _numbers(
-        self, index: int, values: list[Any], batch: RewardBatch, failed: set[int]
+        self, index: int, values: list[object], batch: RewardBatch, failed: set[int]
     ) -> list[float | None]:
         """The values as floats. Rows with a bad one are added to `failed`."""
         numbers = [as_number(value) for value in values]
@@ -144,13 +178,15 @@ class Judge:
             if value is not None and (number is None or not abs(number) * scale <= _LARGEST_REWARD):
                 where = f"{batch.locations[row]} (completion {brief(batch.completions[row])})"
                 fix = "Return a finite number, or None for no score"
-                self._fail(self.names[index], f"returned {brief(value)}", where, fix)
+                if number is not None and abs(number) <= _LARGEST_REWARD:
+                    fix = "Times its weight, that is too large for float32. Lower --reward-weights"
+                self._fail(self.names[index], f"returned {brief(value)} for {where}.", fix)
                 failed.add(row)
                 numbers[row] = None
         return numbers
 
-    def _fail(self, name: str, what: str, where: str, fix: str, cause: Any = None) -> None:
-        message = f"The reward {name!r} {what} for {where}."
+    def _fail(self, name: str, what: str, fix: str, cause: object = None) -> None:
+        message = f"The reward {name!r} {what}"
         if not self._skips_errors:
             error = RewardError(
                 f"{message} {fix}, or use --on-reward-error skip to leave such rows unscored."
@@ -167,12 +203,22 @@ class Judge:
         return sum(terms) if terms else None
 
 
-def _call(reward: Reward, batch: RewardBatch, log: RewardLog) -> Any:
+def _checked(weights: list[float]) -> list[float]:
+    for weight in weights:
+        if abs(weight) > _LARGEST_WEIGHT:
+            raise InputError(
+                f"reward_weights (--reward-weights) has {weight:g}, which would overflow float32. "
+                f"Keep weights between -{_LARGEST_WEIGHT:g} and {_LARGEST_WEIGHT:g}; near 1 is usual."
+            )
+    return weights
+
+
+def _call(reward: Reward, batch: RewardBatch, log: RewardLog) -> object:
     result = reward(batch, log)
     return result if inspect.isawaitable(result) else _listed(result, len(batch.completions))
 
 
-def _listed(result: Any, rows: int) -> Any:
+def _listed(result: object, rows: int) -> object:
     values = as_list(result, rows + 1)
     return result if values is None else values
 

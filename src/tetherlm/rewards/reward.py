@@ -5,9 +5,10 @@ import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from tetherlm.rewards.tags import SpecialTokens
 from tetherlm.rewards.values import as_list, as_number, brief
 
 
@@ -23,6 +24,27 @@ class RewardBatch:
     locations: Sequence[str]
     step: int
     max_steps: int
+    # The same texts with their special tokens, less the end token; and which tokens those are.
+    completions_with_tags: Sequence[str] | None = None
+    special_tokens: SpecialTokens = field(default_factory=SpecialTokens)
+    # An episode's turns, for users' functions. `completions` is then the last assistant turn.
+    messages: Sequence[Sequence[Mapping[str, Any]]] | None = None
+    environments: Sequence[object] | None = None
+
+    def replies(self) -> list[str]:
+        """What built-in rewards read: of a completion that special tags divide, the last part."""
+        return [self.special_tokens.last_part(text) for text in self._tagged()]
+
+    def dropped_tags(self) -> list[str | None]:
+        """For each completion, a tag that decoding left out of it, if there is one."""
+        tags = sorted(self.special_tokens.tags)
+        return [
+            next((tag for tag in tags if tagged.count(tag) > text.count(tag)), None)
+            for text, tagged in zip(self.completions, self._tagged(), strict=True)
+        ]
+
+    def _tagged(self) -> Sequence[str]:
+        return self.completions if self.completions_with_tags is None else self.completions_with_tags
 
 
 class RewardLog:
@@ -68,11 +90,19 @@ class Reward(ABC):
         self.name, self.label, self.code = name, label, code
 
     @abstractmethod
-    def __call__(self, batch: RewardBatch, log: RewardLog) -> Any:
+    def __call__(self, batch: RewardBatch, log: RewardLog) -> object:
         """One value a completion, or an awaitable that gives them. The judge checks the result."""
 
     def prepare(self, device: str) -> None:  # noqa: B027
         """Load anything heavy."""
+
+    def working_bytes(self, longest_prompt: int | None) -> int:
+        """The most that a call allocates on the device, beyond what `prepare` loaded."""
+        return 0
+
+    def lost_tag(self, batch: RewardBatch) -> str | None:
+        """A special tag that it might look for, and is not shown."""
+        return None
 
     def check_columns(self, names: Collection[str]) -> None:  # noqa: B027
         """Raise `InputError` if a column that it needs is missing."""

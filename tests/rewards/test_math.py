@@ -1,0 +1,84 @@
+import gc
+import json
+import math
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from tests.rewards.making import batch, judge
+from tetherlm.errors import InputError, RewardError
+from tetherlm.rewards import expressions
+
+MONSTER = r"\boxed{9^{9^{9^9}}}"
+
+
+@pytest.fixture(scope="module")
+def maths():
+    return judge("math")
+
+
+@pytest.mark.parametrize(
+    ("answer", "right", "wrong"),
+    [
+        (r"3\sqrt{2}", r"So it is $\boxed{\sqrt{18}}$ in 2 ways.", r"\boxed{2}"),
+        ("3", "3", r"3\sqrt{2}"),
+        ("(1,5)", r"The point is $(1, 5)$.", r"\boxed{(5,1)}"),
+        ("2, 1", r"$\boxed{1}$ or $\boxed{2}$", r"\boxed{2}"),
+        (r"Take 2 from 9: $\boxed{7}$, after 1 step.", r"\boxed{3} was wrong. It is \boxed{7}", "1"),
+        ("3 + 4 = 7 eggs in 2 boxes\n#### 7", "$3 + $5 is too much\n#### 7", "2"),
+        ("The answer is 7.", "<think>maybe 3</think><answer>7</answer>", ""),
+        ("7 apples", "**7**", "\udc80 8"),
+        (1e-05, "0.00001", "-5"),
+        ("Evelyn", "Evelyn", r"\boxed{\text{Navin}}"),
+    ],
+)
+def test_final_answers_are_compared_as_expressions(maths, answer, right, wrong):
+    assert maths(batch(right, wrong, answer=answer)).total == [1, 0]
+
+
+def test_math500(maths, public_data):
+    """Every fifth problem, to keep the suite quick."""
+    rows = [json.loads(line) for line in (public_data / "math500.jsonl").read_text().splitlines()]
+    solutions = [row["solution"] for row in rows[::5]]
+    assert maths(batch(*solutions, columns=rows[::5])).total == [1] * 100
+    assert sum(maths(batch(*solutions, columns=rows[1::5])).total) <= 1
+
+
+@pytest.mark.parametrize("answer", [" ", None, math.nan, [4], "Work first.\n####", "It is in room B12"])
+def test_an_answer_with_no_expression_is_a_bad_row(maths, answer):
+    with pytest.raises(InputError, match=r"line 9: the answer is .* needs an expression"):
+        maths.check_row({"answer": answer}, "line 9")
+
+
+def test_a_monstrous_expression_scores_0_in_any_thread_and_leaves_no_process(monkeypatch, caplog):
+    monkeypatch.setattr(expressions, "SECONDS_A_COMPARISON", 0.5)
+    before, made = set(psutil.Process().children()), judge("math")
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(made, batch(MONSTER, "1", MONSTER, answer=1)).result().total == [0, 1, 0]
+    assert caplog.text.count("gave up comparing") == 1
+    del made
+    gc.collect()
+    assert set(psutil.Process().children()) <= before
+
+
+def test_the_reward_timeout_ends_the_process_too():
+    hasty = judge("math", reward_timeout=0.01)
+    before = set(psutil.Process().children())
+    with pytest.raises(RewardError, match="timed out"):
+        hasty(batch(MONSTER, answer=1))
+    assert set(psutil.Process().children()) <= before
+
+
+def test_a_broken_installation_is_an_error_and_not_a_reward_of_0(tmp_path, monkeypatch):
+    (tmp_path / "math_verify.py").write_text("raise SystemExit(3)")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(RewardError, match="math-verify ended with status 3"):
+        judge("math")(batch("1", answer=1))
+
+
+def test_without_the_extra_it_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "math_verify", None)
+    with pytest.raises(InputError, match=r"needs the 'math' extra"):
+        judge("math")
