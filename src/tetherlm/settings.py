@@ -161,6 +161,9 @@ class ChatOptions(Settings):
     chat_template_kwargs: Annotated[dict[str, Any] | None, BeforeValidator(_json_object)] = option(
         None, 'Extra template variables, such as {"enable_thinking": false}.', text="JSON"
     )
+    chat_template_path: PathText | None = option(
+        None, "Another chat template: a Jinja file, a model's name or folder, or chatml-tools."
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -169,34 +172,57 @@ class ChatOptions(Settings):
         return {**values, "chat": "on" if chat else "off"} if isinstance(chat, bool) else values
 
 
-class TaskOptions(ChatOptions, EncodingOptions):
+class ColumnOptions(EncodingOptions):
+    prompt_column: str | None = option(None, "The prompt's column, dotted if nested. Found by default.")
+    answer_column: str | None = option(None, "The answer's column, dotted if nested. Found by default.")
+    prompt_template: str | None = option(None, 'Builds the prompt from columns: "{instruction}\\n{input}".')
+
+
+class EpisodeOptions(Settings):
+    tools: Annotated[list[Any] | None, OneOrMany] = option(
+        None, "Functions that the model may call: FILE.py:NAME or package.module:NAME.", text="SPEC"
+    )
+    environment_factory: Any = option(
+        None, "A class or function that makes an episode's environment.", text="SPEC"
+    )
+    max_tool_calling_iterations: int | None = option(
+        None, "The most rounds of tool results or user replies.", ge=0
+    )
+    tool_timeout: float = option(
+        60.0, "Seconds for one call of a tool or an environment.", resumable=True, gt=0
+    )
+    stop_strings: Annotated[list[Annotated[str, Field(min_length=1)]] | None, OneOrMany] = option(
+        None, "The token that completes one of these ends the completion."
+    )
+    skip_special_tokens: bool = option(True, "Off shows rewards special tokens, such as [THINK].")
+
+
+class TaskOptions(EpisodeOptions, ChatOptions, ColumnOptions):
     """Prompts and the rewards that judge their completions."""
 
     prompts: Source = option(..., "A file of prompts, or a corpus store.", text="FILE_OR_STORE")
-    reward: Annotated[list[Any], OneOrMany] = option(
-        ...,
-        "number, exact, regex:PATTERN, finished, length, classifier:MODEL[:LABEL], FILE.py:FUNCTION "
+    reward: Annotated[list[Any] | None, OneOrMany] = option(
+        None,
+        "number, math, exact, regex:PATTERN, finished, length, classifier:MODEL[:LABEL], FILE.py:FUNCTION "
         "or package.module:FUNCTION.",
         text="SPEC",
-        min_length=1,
     )
     reward_weights: Annotated[list[float] | None, OneOrMany] = option(
         None, "One a reward; by default 1 each."
     )
     reward_timeout: float = option(600.0, "Seconds that one call of a reward may take.", resumable=True, gt=0)
-    on_reward_error: Literal["stop", "skip"] = option("stop", "skip leaves a failed call's rows unscored.")
-    prompt_column: str | None = option(None, "The prompt's column, dotted if nested. Found by default.")
-    answer_column: str | None = option(None, "The answer's column, dotted if nested. Found by default.")
-    prompt_template: str | None = option(None, 'Builds the prompt from columns: "{instruction}\\n{input}".')
+    on_reward_error: Literal["stop", "skip"] = option(
+        "stop", "skip leaves a failed call's rows unscored.", resumable=True
+    )
     on_long_prompt: Literal["stop", "skip"] = option("stop", "For a prompt that leaves no room to reply.")
     max_completion_length: int = option(256, "The most tokens in a completion.", ge=1)
     temperature: float = option(1.0, "Samples come from the plain softmax at this temperature.", gt=0)
 
     @model_validator(mode="after")
     def _one_weight_a_reward(self) -> Self:
-        if self.reward_weights is not None and len(self.reward_weights) != len(self.reward):
+        if self.reward_weights is not None and len(self.reward_weights) != len(self.reward or ()):
             raise InputError(
-                f"reward_weights has {len(self.reward_weights)} values for {len(self.reward)} rewards. "
+                f"reward_weights has {len(self.reward_weights)} values for {len(self.reward or ())} rewards. "
                 "Give one weight a reward."
             )
         return self
@@ -233,6 +259,12 @@ class RunOptions(MemoryOptions, ModelOptions):
 class GrpoSettings(RunOptions, TaskOptions):
     """Tune a model toward a reward with GRPO."""
 
+    prompts: Source = option(
+        None,
+        "A file of prompts, or a corpus store. Required, unless an environment supplies them.",
+        text="FILE_OR_STORE",
+    )
+    reference: Source = option(None, "The KL's anchor, if not the starting model.", text="NAME_OR_FOLDER")
     prompts_per_step: int = option(16, "Prompts in a rollout.", ge=1)
     num_generations: int = option(8, "Completions a prompt.", ge=2)
     num_train_epochs: float = option(1.0, "Passes over the prompts, unless max_steps is set.", gt=0)
@@ -241,7 +273,14 @@ class GrpoSettings(RunOptions, TaskOptions):
     kl: KlChoice = option("k1-reward", "The KL estimator and where it goes.")
     target_kl: float | None = option(None, "Adapt beta toward this KL, in nats a completion.", gt=0)
     scale_rewards: Literal["none", "group", "batch"] = option("none", "Divide advantages by a deviation.")
-    loss_type: Literal["dr_grpo", "dapo", "grpo"] = option("dr_grpo", "What token losses are divided by.")
+    loss_type: Literal["dr_grpo", "dapo", "grpo", "cispo"] = option("dr_grpo", "The loss, as in TRL.")
+    importance_sampling_level: Literal["token", "sequence"] = option("token", "sequence is GSPO.")
+    dynamic_sampling: int = option(
+        0, "More draws of prompts a step, to replace groups whose rewards tie.", ge=0
+    )
+    advantage_function: Any = option(
+        None, "Turns a group's rewards into advantages, in place of centring.", text="SPEC"
+    )
     num_iterations: int = option(1, "Optimizer steps taken on each rollout.", ge=1)
     epsilon: float = option(0.2, "How far a reused rollout's probability ratio may fall or rise.", ge=0)
     epsilon_high: float | None = option(None, "How far it may rise, if that differs.", ge=0)
@@ -251,12 +290,20 @@ class GrpoSettings(RunOptions, TaskOptions):
     )
     log_samples: int = option(8, "Completions kept a step; -1 keeps all.", resumable=True, ge=-1)
     allow_changed_reward: bool = option(
-        False, "Resume although a reward's code was repaired.", resumable=True
+        False, "Resume although the code of a reward or a tool was repaired.", resumable=True
     )
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         refuse_scaled_kl_reward(self.kl, self.beta, self.scale_rewards)
+        if self.prompts is None and self.environment_factory is None:
+            raise InputError("--prompts is required. A file of prompts, or a corpus store.")
+        if self.prompts is None and not self.max_steps:
+            raise InputError("With no prompts there are no epochs to count. Set max_steps, or give prompts.")
+        if self.advantage_function is not None and self.scale_rewards != "none":
+            raise InputError(
+                "advantage_function takes the place of scale_rewards. Scale inside it, or drop it."
+            )
         if self.target_kl is not None and self.beta == 0:
             raise InputError(
                 "target_kl adapts beta, which cannot start from 0. Set beta above 0, such as 0.05."

@@ -1,11 +1,11 @@
 """Checks every prompt against the rewards and the model, before any weight is loaded."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tetherlm.episodes.asking import Asker
 from tetherlm.errors import InputError
-from tetherlm.models.chat import PromptEncoder
-from tetherlm.models.source import ModelSource
 from tetherlm.ops.tree import common_length
 from tetherlm.prompts.prompt_set import Prompt
 from tetherlm.rewards.judge import Judge
@@ -13,18 +13,53 @@ from tetherlm.rewards.judge import Judge
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class PromptLimits:
+    """`context` is the most tokens in one of the model's sequences, if it has a limit."""
+
+    context: int | None
+    vocab_size: int
+    completion_length: int
+
+    def __post_init__(self) -> None:
+        if self.context and self.completion_length >= self.context:
+            raise InputError(
+                f"max_completion_length (--max-completion-length) is {self.completion_length}, which "
+                f"leaves no room for a prompt in this model's {self.context} tokens. Lower it."
+            )
+
+    def is_too_long(self, tokens: int) -> bool:
+        return self.context is not None and tokens + self.completion_length > self.context
+
+    def too_long(self, tokens: int | None) -> str:
+        count = f"over {self.context:,}" if tokens is None else f"{tokens:,}"
+        return (
+            f"the prompt's {count} tokens and a completion of {self.completion_length:,} do not fit "
+            f"in the model's {self.context:,}. Shorten the prompt, or lower --max-completion-length."
+        )
+
+    def problem(self, ids: Sequence[int]) -> str | None:
+        if not ids:
+            return "the prompt has no tokens. Give it some text."
+        if self.is_too_long(len(ids)):
+            return self.too_long(len(ids))
+        if max(ids) >= self.vocab_size:
+            return f"the prompt has token {max(ids)}, which the model lacks. Use the model's own tokenizer."
+        return None
+
+
 @dataclass
-class PromptLengths:
-    """In tokens: the longest of the prompts seen so far, and the start that they all share."""
+class Lengths:
+    """In tokens: the longest of the sequences seen so far, and the start that they all share."""
 
     longest: int = 0
-    _shared: list[int] | None = None
+    _shared: Sequence[int] | None = None
 
     @property
     def shared(self) -> int:
         return len(self._shared or ())
 
-    def add(self, ids: list[int]) -> None:
+    def add(self, ids: Sequence[int]) -> None:
         self.longest = max(self.longest, len(ids))
         self._shared = ids if self._shared is None else ids[: common_length(ids, self._shared)]
 
@@ -33,22 +68,11 @@ class PromptChecker:
     """Called on batches of rows, it raises for a bad one, and says of each other whether to keep it."""
 
     def __init__(
-        self,
-        source: ModelSource,
-        encoder: PromptEncoder,
-        judge: Judge,
-        completion_length: int,
-        skips_long: bool,
+        self, asker: Asker, judge: Judge, limits: PromptLimits, skips_long: bool, unknown_id: int | None
     ) -> None:
-        if source.limit and completion_length >= source.limit:
-            raise InputError(
-                f"max_completion_length (--max-completion-length) is {completion_length}, which "
-                f"leaves no room for a prompt in this model's {source.limit} tokens. Lower it."
-            )
-        self._source, self._encoder, self._judge = source, encoder, judge
-        self._completion_length, self._skips_long = completion_length, skips_long
-        self._unknown_id = getattr(source.config, "unknown_id", None)
-        self.lengths = PromptLengths()
+        self._asker, self._judge, self._limits = asker, judge, limits
+        self._skips_long, self._unknown_id = skips_long, unknown_id
+        self.lengths = Lengths()
 
     def __call__(self, prompts: list[Prompt]) -> list[bool]:
         for prompt in prompts:
@@ -57,39 +81,32 @@ class PromptChecker:
             except InputError:
                 self._judge.check_columns(prompt.columns)  # A missing column is the likelier cause.
                 raise
-        encoded = self._encoder.encode([one.prompt for one in prompts], [one.location for one in prompts])
-        return [self._fits(prompt, ids) for prompt, ids in zip(prompts, encoded, strict=True)]
+        encoder, context = self._asker.encoder, self._limits.context
+        rendered = [encoder.render(self._asker.ask(prompt)) for prompt in prompts]
+        # Tokenizing the whole of a huge prompt could take more memory than training does.
+        huge = [bool(context and encoder.tokenizing.surely_exceeds(one.text, context)) for one in rendered]
+        encoded = iter(
+            encoder.encode_rendered([one for one, skip in zip(rendered, huge, strict=True) if not skip])
+        )
+        return [
+            self._fits(prompt, None if skip else next(encoded))
+            for prompt, skip in zip(prompts, huge, strict=True)
+        ]
 
-    def _fits(self, prompt: Prompt, ids: list[int]) -> bool:
-        problem = prompt_problem(ids, self._source, self._completion_length)
+    def _fits(self, prompt: Prompt, ids: list[int] | None) -> bool:
+        if ids is None or self._limits.is_too_long(len(ids)):
+            if self._skips_long:
+                return False
+            problem = self._limits.too_long(None if ids is None else len(ids))
+            raise InputError(f"{prompt.location}: {problem} --on-long-prompt skip leaves such prompts out.")
         if self._unknown_id is not None and self._unknown_id in ids:
             log.warning(
                 "%s: the model does not know all of this prompt's words. Later prompts are not named.",
                 prompt.location,
             )
             self._unknown_id = None
-        if problem is None:
-            self.lengths.add(ids)
-            return True
-        if not _too_long(ids, self._source, self._completion_length):
-            raise InputError(f"{prompt.location}: {problem}")
-        if not self._skips_long:
-            raise InputError(f"{prompt.location}: {problem} --on-long-prompt skip leaves such prompts out.")
-        return False
-
-
-def prompt_problem(ids: list[int], source: ModelSource, max_completion_length: int) -> str | None:
-    if not ids:
-        return "the prompt has no tokens. Give it some text."
-    if _too_long(ids, source, max_completion_length):
-        return (
-            f"the prompt's {len(ids):,} tokens and a completion of {max_completion_length:,} do not fit "
-            f"in the model's {source.limit:,}. Shorten the prompt, or lower --max-completion-length."
-        )
-    if max(ids) >= source.vocab_size:
-        return f"the prompt has token {max(ids)}, which the model lacks. Use the model's own tokenizer."
-    return None
-
-
-def _too_long(ids: list[int], source: ModelSource, max_completion_length: int) -> bool:
-    return source.limit is not None and len(ids) + max_completion_length > source.limit
+        # An environment may supply the whole prompt.
+        if (ids or not self._asker.toolkit.factories) and (reason := self._limits.problem(ids)):
+            raise InputError(f"{prompt.location}: {reason}")
+        self.lengths.add(ids)
+        return True

@@ -1,21 +1,32 @@
 """Played episodes and their rewards, as plain values that can pass between processes."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from tetherlm.models.chat import Messages
 from tetherlm.models.episode import Episode
+from tetherlm.models.template import Messages
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """The turns of an episode with tools or a user's replies, after its prompt."""
+
+    messages: Messages
+    tool_calls: int
+    tool_errors: int
 
 
 @dataclass(frozen=True)
 class PlayedEpisode:
-    """`sampler_logps` are those of the sampled tokens, as the engine saw them."""
+    """`sampler_logps` are of the sampled tokens, as the engine saw them. `text` is the model's last turn."""
 
     episode: Episode
     sampler_logps: tuple[float, ...]
     finished: bool
     text: str
+    text_with_tags: str = ""
+    exchange: Exchange | None = None
 
 
 @dataclass(frozen=True)
@@ -35,6 +46,23 @@ class Group:
     prompt: str | Messages
     played: tuple[PlayedEpisode, ...]
     rewards: tuple[EpisodeReward, ...]
+
+    @property
+    def is_tied(self) -> bool:
+        return len({one.total for one in self.rewards} - {None}) < 2
+
+
+def exchange_metrics(played: Sequence[PlayedEpisode]) -> dict[str, float | None]:
+    """Turns and calls are means over the episodes. There are none for episodes of one turn."""
+    exchanges = [one.exchange for one in played if one.exchange]
+    if not exchanges:
+        return {}
+    calls = sum(one.tool_calls for one in exchanges)
+    return {
+        "turns": fmean(sum(message["role"] == "assistant" for message in one.messages) for one in exchanges),
+        "tool_calls": calls / len(exchanges),
+        "tool_error_share": sum(one.tool_errors for one in exchanges) / calls if calls else None,
+    }
 
 
 def mean_of(values: Iterable[float | None]) -> float | None:

@@ -1,21 +1,33 @@
-"""Plays a group of episodes for each prompt."""
+"""Plays a group of episodes for each prompt. While some wait for a tool, the others go on decoding."""
 
+import logging
+import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
-from transformers import PreTrainedTokenizerBase
-
+from tetherlm.episodes.asking import Asker
+from tetherlm.episodes.calling import in_background
+from tetherlm.episodes.checking import PromptLimits
+from tetherlm.episodes.conversation import Conversation, Rules
+from tetherlm.episodes.counterpart import Counterpart, Response
 from tetherlm.episodes.groups import PlayedEpisode
+from tetherlm.errors import InputError
 from tetherlm.memory.planner import Planner
-from tetherlm.models.chat import PromptEncoder
+from tetherlm.models.chat import Ask
+from tetherlm.models.template import Messages
 from tetherlm.ops.sampling import sample_key
 from tetherlm.ops.tree import Ids
 from tetherlm.prompts.prompt_set import Prompt
 from tetherlm.rollout.engine import Engine, Engines
 from tetherlm.rollout.sampling import Sampling
 from tetherlm.rollout.scheduler import Capacity
+
+log = logging.getLogger(__name__)
 
 
 class Round(NamedTuple):
@@ -25,40 +37,98 @@ class Round(NamedTuple):
     group_size: int
     sampling: Sampling
 
-    def key(self, row: int, place: int) -> int:
-        return sample_key(*self.stream, row, place)
+
+class Played(NamedTuple):
+    """An entry an episode, group after group. `prompts` hold what an environment added to them."""
+
+    episodes: Sequence[PlayedEpisode]
+    prompts: Sequence[str | Messages]
+    environments: Sequence[object] | None = None
+    # For which no episode could run, since all were waiting for a response.
+    waiting_seconds: float = 0.0
 
 
 @dataclass(frozen=True)
 class Player:
     engines: Engines
     planner: Planner
-    tokenizer: PreTrainedTokenizerBase
-    encoder: PromptEncoder
-    longest_prompt: int
+    asker: Asker
+    rules: Rules
+    limits: PromptLimits
 
-    def play(self, prompts: Sequence[Prompt], round: Round) -> list[PlayedEpisode]:
-        """Each prompt's episodes, one group after another."""
-        encoded = self.encoder.encode([one.prompt for one in prompts], [one.location for one in prompts])
-        starts = [
-            (tuple(ids), round.key(prompt.row, place))
-            for prompt, ids in zip(prompts, encoded, strict=True)
-            for place in range(round.group_size)
-        ]
-        episodes = self.planner.within(
-            "rollout", lambda _: self._engine([ids for ids, _ in starts], round).complete(starts)
+    @contextmanager
+    def playing(self, prompts: Sequence[Prompt], round: Round) -> Iterator[Played]:
+        """The episodes' environments stay open until this ends, so that rewards can read them."""
+        with ExitStack() as stack:
+            yield self.planner.within("rollout", lambda _: self._play(prompts, round, stack))
+
+    def _play(self, prompts: Sequence[Prompt], round: Round, stack: ExitStack) -> Played:
+        stack.close()  # An attempt that ran out of memory has used its environments.
+        counterparts, asks, keys = [], [], []
+        for prompt in prompts:
+            ask, seed = self.asker.ask(prompt), sample_key("environment", *round.stream, prompt.row)
+            for place in range(round.group_size):
+                counterparts.append(
+                    stack.enter_context(closing(Counterpart(self.asker.toolkit, prompt, seed)))
+                )
+                asks.append(ask._replace(prompt=counterparts[-1].opening()))
+                keys.append(sample_key(*round.stream, prompt.row, place))
+        encoded = self._encode(asks)
+        engine = self._engine(encoded, round)
+        lives = map(engine.start, encoded, keys)
+        conversations = list(map(partial(Conversation, self.rules), asks, counterparts, lives))
+        waited = _take_turns(engine, conversations)
+        environments = [one.environment for one in counterparts] if self.asker.toolkit.factories else None
+        return Played(
+            [one.played() for one in conversations], [ask.prompt for ask in asks], environments, waited
         )
-        texts = self.tokenizer.batch_decode([live.ids for live in episodes], skip_special_tokens=True)
-        return [
-            PlayedEpisode(live.episode, tuple(live.logps), live.stop != "length", text)
-            for live, text in zip(episodes, texts, strict=True)
-        ]
+
+    def _encode(self, asks: list[Ask]) -> list[Ids]:
+        """A prompt that its group shares is encoded once."""
+        firsts = [index for index, ask in enumerate(asks) if not index or ask != asks[index - 1]]
+        distinct = dict(
+            zip(firsts, self.asker.encoder.encode([asks[index] for index in firsts]), strict=True)
+        )
+        encoded: list[Ids] = []
+        for index, ask in enumerate(asks):
+            if index in distinct and (problem := self.limits.problem(distinct[index])):
+                raise InputError(f"{ask.location}: with what the environment added, {problem}")
+            encoded.append(tuple(distinct[index]) if index in distinct else encoded[-1])
+        return encoded
 
     def _engine(self, prompts: list[Ids], round: Round) -> Engine:
-        counts = Counter(prompts).values()
+        planner, counts, longest = self.planner, Counter(prompts).values(), max(map(len, prompts))
+        planner.cover(longest)
         seats = min(round.group_size, max(counts))
-        slots, rooms = self.planner.slots_and_rooms(sum(-(-count // seats) for count in counts), seats)
+        slots, rooms = planner.slots_and_rooms(sum(-(-count // seats) for count in counts), seats)
         # With graphs the cache is kept for later steps, so it has room for any prompt.
-        longest = max(*map(len, prompts), self.longest_prompt * self.engines.model.route.graphs)
-        capacity = Capacity(slots, rooms, min(seats, slots), longest, self.planner.forward_tokens)
-        return self.engines.new(round.sampling, capacity)
+        room = planner.workload.prompt_length if self.engines.model.route.graphs else longest
+        return self.engines.new(
+            round.sampling, Capacity(slots, rooms, min(seats, slots), room, planner.forward_tokens)
+        )
+
+
+def _take_turns(engine: Engine, conversations: list[Conversation]) -> float:
+    """Until every episode has ended. Returns the seconds that were spent only waiting."""
+    by_episode = {conversation.live: conversation for conversation in conversations}
+    pending: dict[Future[Response], Conversation] = {}
+    waited = 0.0
+    while (stopped := engine.advance()) is not None or pending:
+        if stopped is None:
+            started = time.perf_counter()
+            wait(pending, return_when=FIRST_COMPLETED)
+            waited += time.perf_counter() - started
+        for conversation in map(by_episode.__getitem__, stopped or ()):
+            if conversation.take_turn():
+                pending[
+                    in_background(partial(conversation.counterpart.respond, conversation.messages[-1]))
+                ] = conversation
+            else:
+                engine.finish(conversation.live)
+        for future in [future for future in pending if future.done()]:
+            conversation = pending.pop(future)
+            if tokens := conversation.take_response(future.result()):
+                engine.extend(conversation.live, tokens)
+            if conversation.live.stop:
+                engine.finish(conversation.live)
+    return waited

@@ -1,18 +1,16 @@
 """Gives played episodes to the rewards."""
 
-import random
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
-import torch
-
-from tetherlm.episodes.groups import EpisodeReward, Group, PlayedEpisode
-from tetherlm.episodes.player import Round
+from tetherlm.episodes.groups import EpisodeReward, Group
+from tetherlm.episodes.player import Played, Round
+from tetherlm.episodes.randomness import seeded
+from tetherlm.models.tokenizing import Tokenizing
 from tetherlm.ops.sampling import sample_key
 from tetherlm.prompts.prompt_set import Prompt
 from tetherlm.rewards.judge import Judge, RewardBatch
+from tetherlm.rewards.tags import SpecialTokens
 
 
 class TrainerState(NamedTuple):
@@ -24,24 +22,31 @@ class TrainerState(NamedTuple):
 
 def reward_groups(
     judge: Judge,
+    tokenizing: Tokenizing,
     prompts: Sequence[Prompt],
-    played: Sequence[PlayedEpisode],
+    played: Played,
     round: Round,
     state: TrainerState,
 ) -> tuple[list[Group], dict[str, float]]:
     """The groups, and what the rewards gave to `log_metric`."""
-    size = round.group_size
-    owners = [prompt for prompt in prompts for _ in range(size)]
+    size, episodes = round.group_size, played.episodes
+    owners, ids = (
+        [prompt for prompt in prompts for _ in range(size)],
+        [one.episode.completion_ids for one in episodes],
+    )
     batch = RewardBatch(
-        [owner.prompt for owner in owners],
-        [one.text for one in played],
-        [one.episode.completion_ids for one in played],
-        [one.finished for one in played],
+        played.prompts,
+        [one.text for one in episodes],
+        ids,
+        [one.finished for one in episodes],
         [owner.columns for owner in owners],
         [owner.location for owner in owners],
         *state,
+        completions_with_tags=[one.text_with_tags for one in episodes],
+        special_tokens=SpecialTokens.of(tokenizing.tokenizer, ids),
+        messages=[one.exchange.messages for one in episodes if one.exchange] or None,
+        environments=played.environments,
     )
-    # So that a reward that draws random numbers repeats them in a resumed run.
     with seeded(sample_key("rewards", *round.stream, prompts[0].row)):
         scores = judge(batch)
     rewards = [
@@ -56,24 +61,9 @@ def reward_groups(
         Group(
             prompt.row,
             prompt.prompt,
-            tuple(played[start : start + size]),
+            tuple(episodes[start : start + size]),
             tuple(rewards[start : start + size]),
         )
-        for prompt, start in zip(prompts, range(0, len(played), size), strict=True)
+        for prompt, start in zip(prompts, range(0, len(episodes), size), strict=True)
     ]
     return groups, scores.metrics
-
-
-@contextmanager
-def seeded(key: int) -> Iterator[None]:
-    """Seeds the global generators of `random`, NumPy and torch, and then puts them back as they were."""
-    states, seed = (random.getstate(), np.random.get_state(), torch.get_rng_state()), key % 2**32
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-    try:
-        yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])

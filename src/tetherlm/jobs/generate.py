@@ -6,12 +6,12 @@ from typing import Any
 
 from tetherlm.distributed.devices import choose_device
 from tetherlm.distributed.world import World
-from tetherlm.episodes.checking import prompt_problem
+from tetherlm.episodes.checking import PromptLimits
 from tetherlm.errors import InputError
 from tetherlm.jobs.opening import open_for_use
 from tetherlm.memory.plan import Plan, Workload
 from tetherlm.memory.planner import Planner
-from tetherlm.models.chat import PromptEncoder
+from tetherlm.models.chat import Ask, PromptEncoder
 from tetherlm.models.source import ModelSource
 from tetherlm.ops.sampling import sample_key
 from tetherlm.progress import Progress
@@ -30,18 +30,19 @@ _UNKNOWN_WORDS_NAMED = 20
 
 def generate(settings: GenerateSettings, tokenizer: Any, progress: Progress) -> list[dict[str, Any]]:
     device = choose_device(settings.device)
-    source = ModelSource(settings.model, tokenizer, settings.trust_remote_code)
-    prompt = _encode(settings.prompt, settings, source)
+    source = ModelSource(settings.model, tokenizer, settings.trust_remote_code, settings.chat_template_path)
+    encoder = PromptEncoder(source.tokenizer, settings)
+    prompt = _encode(settings.prompt, encoder, source)
     length = settings.max_completion_length
     if source.limit and "max_completion_length" not in settings.model_fields_set:
         length = max(1, min(length, source.limit - len(prompt)))
-    if problem := prompt_problem(prompt, source, length):
+    if problem := PromptLimits(source.limit, source.vocab_size, length).problem(prompt):
         raise InputError(problem[0].upper() + problem[1:])
 
     progress("Generating")
     with ExitStack() as stack:
         model = open_for_use(stack, source, settings, device, len(prompt) + length, compiling=False)
-        ends, count = model.end_ids(source.tokenizer), settings.num_generations
+        ends, count = source.end_ids(encoder.template), settings.num_generations
         sampling = Sampling(length, ends, settings.temperature, settings.top_k, settings.top_p)
         engines, slots = Engines(model), min(_ROWS, count)
         planner = Planner(
@@ -56,7 +57,7 @@ def generate(settings: GenerateSettings, tokenizer: Any, progress: Progress) -> 
         episodes = planner.within("rollout", sample)
     return [
         {
-            "completion": source.tokenizer.decode(live.ids, skip_special_tokens=True),
+            "completion": encoder.tokenizing.decode(live.ids),
             "completion_ids": live.ids,
             "finished": live.stop != "length",
             "logprob": sum(live.logps),
@@ -65,14 +66,14 @@ def generate(settings: GenerateSettings, tokenizer: Any, progress: Progress) -> 
     ]
 
 
-def _encode(prompt: str | list[Message], settings: GenerateSettings, source: ModelSource) -> list[int]:
+def _encode(prompt: str | list[Message], encoder: PromptEncoder, source: ModelSource) -> list[int]:
     tokenizer = source.tokenizer
     is_messages = isinstance(prompt, list) and all(isinstance(one, dict) and "role" in one for one in prompt)
     if not (isinstance(prompt, str) or (prompt and is_messages)):
         raise InputError(f"prompt is a {type(prompt).__name__}. Give one text, or one list of messages.")
     if isinstance(prompt, str) and any("\ud800" <= character <= "\udfff" for character in prompt):
         raise InputError("The prompt is not valid UTF-8. Check the terminal's encoding.")
-    ids = PromptEncoder(tokenizer, settings).encode([prompt], ["The prompt"])[0]
+    ids = encoder.encode([Ask(prompt, "The prompt")])[0]
     unknown = getattr(source.config, "unknown_id", None)
     if isinstance(prompt, str) and unknown in ids:
         encoded = tokenizer(prompt, return_offsets_mapping=True)

@@ -9,10 +9,10 @@ from typing import Any
 from tetherlm.corpus import ingest as ingesting
 from tetherlm.corpus.corpus import Corpus, is_store
 from tetherlm.errors import InputError, RunError
+from tetherlm.jobs.user_code import UserCode
 from tetherlm.progress import Callback, Progress, display
 from tetherlm.prompts.prompt_set import check_source
 from tetherlm.readers import expand_paths
-from tetherlm.rewards.judge import Judge
 from tetherlm.runs.trackers import check_trackers
 from tetherlm.settings import (
     EvalSettings,
@@ -29,15 +29,16 @@ def grpo(
     settings: GrpoSettings, tokenizer: Any = None, callback: Callback | None = None
 ) -> RunResult | DryRun:
     with _running() as progress:
-        check_source(settings.prompts)
-        if settings.eval_prompts is not None:
-            check_source(settings.eval_prompts)
+        for prompts in (settings.prompts, settings.eval_prompts):
+            if prompts is not None:
+                check_source(prompts)
         _check_reporting(settings, callback)
-        judge = Judge(settings)
+        code = UserCode.load(settings, settings.advantage_function)
+        _require_reward(code, settings.reference)
         progress("Starting")
         from tetherlm.jobs.grpo.start import train_grpo
 
-        return train_grpo(settings, judge, tokenizer, callback, progress)
+        return train_grpo(settings, code, tokenizer, callback, progress)
 
 
 def pretrain(
@@ -60,11 +61,12 @@ def pretrain(
 def evaluate(settings: EvalSettings, tokenizer: Any = None) -> dict[str, Any]:
     with _running() as progress:
         check_source(settings.prompts)
-        judge = Judge(settings)
+        code = UserCode.load(settings)
+        _require_reward(code, settings.reference)
         progress("Starting")
         from tetherlm.jobs.evaluate.start import evaluate
 
-        return evaluate(settings, judge, tokenizer, progress)
+        return evaluate(settings, code, tokenizer, progress)
 
 
 def generate(settings: GenerateSettings, tokenizer: Any = None) -> list[dict[str, Any]]:
@@ -80,6 +82,14 @@ def ingest(settings: IngestSettings, **objects: Any) -> Corpus:
     with _running() as progress:
         return ingesting.ingest(
             **settings.model_dump(exclude_unset=True) | objects, on_progress=partial(progress, "Reading")
+        )
+
+
+def _require_reward(code: UserCode, reference: object) -> None:
+    if not code.judge.names and reference is None:
+        raise InputError(
+            "--reward is required, unless an environment has get_reward() or there is a --reference to follow. "
+            f"Give {EvalSettings.model_fields['reward'].description}"
         )
 
 

@@ -26,7 +26,7 @@ def merge(settings: MergeSettings) -> Path:
     without_peft(module)  # Refuses an adapter whose merging would change tied weights.
     dtype = getattr(torch, settings.save_dtype)
     write = partial(
-        save_model, module=module.merge_and_unload(), tokenizer=source.tokenizer, dtype=dtype, masters={}
+        save_model, module=module.merge_and_unload(), files=source.files_to_save(), dtype=dtype, masters={}
     )
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)

@@ -1,18 +1,23 @@
-"""What `grpo` and `eval` share: prompts checked against the model and the rewards, and a player for them."""
+"""What the jobs that sample for prompts share: checked prompts, and a player for them."""
 
 import logging
 from contextlib import ExitStack, closing
+from datetime import datetime
 
-from tetherlm.episodes.checking import PromptChecker
+from tetherlm.episodes.asking import Asker
+from tetherlm.episodes.checking import PromptChecker, PromptLimits
+from tetherlm.episodes.conversation import Rules
 from tetherlm.episodes.player import Player
+from tetherlm.episodes.stops import StopStrings
+from tetherlm.errors import InputError
+from tetherlm.jobs.user_code import UserCode
 from tetherlm.memory.plan import Workload
 from tetherlm.memory.planner import Planner
 from tetherlm.models.chat import PromptEncoder
-from tetherlm.models.language_model import LanguageModel
 from tetherlm.models.source import ModelSource
+from tetherlm.models.turns import Turns
 from tetherlm.progress import Progress
 from tetherlm.prompts.prompt_set import PromptSet, load_prompts
-from tetherlm.rewards.judge import Judge
 from tetherlm.rollout.engine import Engines
 from tetherlm.rollout.sampling import Sampling
 from tetherlm.settings import TaskOptions
@@ -21,11 +26,25 @@ log = logging.getLogger(__name__)
 
 
 class Task:
-    def __init__(self, options: TaskOptions, judge: Judge, source: ModelSource) -> None:
-        self._options, self.judge, self._tokenizer = options, judge, source.tokenizer
-        self._encoder = PromptEncoder(source.tokenizer, options)
-        skips_long = options.on_long_prompt == "skip"
-        self._checker = PromptChecker(source, self._encoder, judge, options.max_completion_length, skips_long)
+    """Making one refuses a chat template that cannot carry the job's conversations."""
+
+    def __init__(
+        self, options: TaskOptions, code: UserCode, source: ModelSource, today: datetime | None = None
+    ) -> None:
+        self._options, self._code = options, code
+        self._encoder = encoder = PromptEncoder(source.tokenizer, options, today)
+        self._asker = Asker(encoder, code.toolkit)
+        self._limits = PromptLimits(source.limit, source.vocab_size, options.max_completion_length)
+        skips_long, unknown_id = options.on_long_prompt == "skip", getattr(source.config, "unknown_id", None)
+        self._checker = PromptChecker(self._asker, code.judge, self._limits, skips_long, unknown_id)
+        self.end_ids = source.end_ids(encoder.template)
+        self._rules = Rules(
+            encoder.tokenizing,
+            self._turns(),
+            code.toolkit.has_tools,
+            options.max_tool_calling_iterations,
+            options.skip_special_tokens,
+        )
 
     def load(self, prompts: object, stack: ExitStack, progress: Progress) -> PromptSet:
         """Reads and checks every row. `stack` closes the result."""
@@ -34,9 +53,11 @@ class Task:
             self._options,
             accept=self._checker,
             on_progress=lambda rows: progress("Checking prompts", rows),
+            may_be_empty=bool(self._code.toolkit.factories),
         )
         stack.enter_context(closing(loaded))
-        self.judge.check_columns(loaded.column_names)
+        self._code.judge.check_columns(loaded.column_names)
+        self._code.toolkit.check_columns(loaded.column_names)
         if loaded.skipped:
             log.warning("Skipped %d of %d prompts as too long.", loaded.skipped, loaded.skipped + len(loaded))
         return loaded
@@ -44,20 +65,34 @@ class Task:
     @property
     def longest_prompt(self) -> int:
         """Of all that were loaded."""
-        return self._checker.lengths.longest
+        return max(1, self._checker.lengths.longest)
 
     @property
     def longest_episode(self) -> int:
-        return self.longest_prompt + self._options.max_completion_length
+        known = self.longest_prompt + self._options.max_completion_length
+        return (self._limits.context or known) if self._code.toolkit.factories else known
 
     def workload(self, groups: int, group_size: int, keeps_reference: bool = False) -> Workload:
         lengths = self.longest_prompt, self._options.max_completion_length, self._checker.lengths.shared
         return Workload(groups, group_size, *lengths, keeps_reference)
 
-    def sampling(self, model: LanguageModel) -> Sampling:
-        return Sampling(
-            self._options.max_completion_length, model.end_ids(self._tokenizer), self._options.temperature
-        )
+    def sampling(self) -> Sampling:
+        options = self._options
+        stops = StopStrings(options.stop_strings, self._encoder.tokenizing) if options.stop_strings else None
+        return Sampling(options.max_completion_length, self.end_ids, options.temperature, stops=stops)
 
     def player(self, engines: Engines, planner: Planner) -> Player:
-        return Player(engines, planner, self._tokenizer, self._encoder, self.longest_prompt)
+        return Player(engines, planner, self._asker, self._rules, self._limits)
+
+    def _turns(self) -> Turns | None:
+        toolkit, template = self._code.toolkit, self._encoder.template
+        if not (toolkit.has_tools or toolkit.has_replies):
+            return None
+        if template is None:
+            raise InputError(
+                f"Tools and user_reply need a chat template, but {self._encoder.why_no_template}. "
+                "Pass --chat-template-path chatml-tools, with --chat auto."
+            )
+        turns = Turns(template, self.end_ids)
+        turns.check(toolkit.has_tools, toolkit.has_replies)
+        return turns

@@ -5,12 +5,12 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 import torch
-from transformers import PreTrainedTokenizerBase
 
 from tetherlm.errors import InputError
 from tetherlm.jobs.opening import Trainable
 from tetherlm.memory.plan import Plan, Workload
 from tetherlm.memory.planner import Planner
+from tetherlm.models.saving import SideFiles
 from tetherlm.progress import Callback, Progress
 from tetherlm.readers.addresses import redact
 from tetherlm.settings import RunOptions
@@ -23,7 +23,7 @@ from tetherlm.training.result import RunResult
 from tetherlm.training.run import Kind, Run, open_run
 
 # Fingerprints of their content stand in for these, so that files may move.
-_COMPARED_BY_CONTENT = ("model", "prompts", "corpus", "reward")
+_COMPARED_BY_CONTENT = ("model", "prompts", "corpus", "reward", "chat_template_path")
 _MOST_PROMPTS_SHOWN = 100
 
 
@@ -94,13 +94,13 @@ def make_learner(
 def train(
     run: Run,
     job: Job,
-    tokenizer: PreTrainedTokenizerBase,
+    files: SideFiles,
     settings: RunOptions,
     described: Mapping[str, object],
     callback: Callback | None,
 ) -> RunResult:
     dtype = getattr(torch, settings.save_dtype)
-    recording = Recording(described, tokenizer, dtype, settings.save_steps, settings.report_to)
+    recording = Recording(described, files, dtype, settings.save_steps, settings.report_to)
     return Loop(run, job, Recorder(run, job.learner, recording), callback).train()
 
 

@@ -46,12 +46,9 @@ class Planner:
         release: Callable[[], None] = lambda: None,
     ) -> None:
         self._release = release
-        self._model, self._masters, self._workload, self._processes = model, masters, workload, world.size
+        self._model, self._masters, self.workload, self._processes = model, masters, workload, world.size
         self._device, self._loaded = model.device, gauges.in_use(model.device)
         self._costs = measure_costs(model, masters, workload, world.size, self._loaded)
-        self._sequence = workload.prompt_length + workload.completion_length - 1
-        repeated = workload.completion_length - 1 if model.route.fast else self._sequence
-        self._group = self._sequence + (workload.group_size - 1) * repeated
         self._bounded = budget is not None and model.device.type == "cuda"
         possible = self._loaded + int(0.95 * gauges.free(model.device))
         self.budget = budget or possible
@@ -81,7 +78,7 @@ class Planner:
         parts = ", ".join(
             f"{name.replace('_', ' ')} {size_text(n)}" for name, n in self._parts(plan).items() if n
         )
-        notes = [f"{plan.rollout_rows} completions at a time"] * self._workload.samples
+        notes = [f"{plan.rollout_rows} completions at a time"] * self.workload.samples
         notes.append(f"micro-batches of {plan.micro_batch_tokens:,} tokens")
         if plan.checkpoint_above < plan.split_above:
             notes.append(f"activation checkpointing above {plan.checkpoint_above:,}")
@@ -91,6 +88,14 @@ class Planner:
 
     def brief(self) -> str:
         return f"at most {size_text(self._estimate(self.plan))} of {size_text(self.budget)}"
+
+    def cover(self, prompt_length: int) -> None:
+        """Plans again if an environment has made a prompt longer than any that was planned for."""
+        if prompt_length > self.workload.prompt_length:
+            # With some to spare, so that this happens only a few times in a run.
+            self.workload = self.workload._replace(prompt_length=prompt_length + prompt_length // 8)
+            self._release()
+            self._plan_again()
 
     @property
     def forward_tokens(self) -> int:
@@ -112,16 +117,27 @@ class Planner:
                 return work(self.plan)
             except AidFailed as failure:
                 self._model.fall_back(failure)
-                self._costs = measure_costs(
-                    self._model, self._masters, self._workload, self._processes, self._loaded
-                )
-                self.plan = self._choose(None)
+                self._plan_again()
             except torch.OutOfMemoryError:
                 self._shrink(phase)
             # Only now that the exception is gone can the failed attempt's tensors be freed.
             self._release()
             gc.collect()
             torch.cuda.empty_cache()
+
+    @property
+    def _sequence(self) -> int:
+        """The tokens that scoring computes for the longest episode."""
+        return self.workload.prompt_length + self.workload.completion_length - 1
+
+    @property
+    def _group(self) -> int:
+        each = self.workload.completion_length - 1 if self._model.route.fast else self._sequence
+        return self._sequence + (self.workload.group_size - 1) * each
+
+    def _plan_again(self) -> None:
+        self._costs = measure_costs(self._model, self._masters, self.workload, self._processes, self._loaded)
+        self.plan = self._choose(None)
 
     def _choose(self, stored: Plan | None) -> Plan:
         budget, smallest = self._usable, Plan(1, 1, 1, self._sequence, _SMALLEST_TILE)
@@ -137,7 +153,7 @@ class Planner:
 
     def _largest(self, budget: int, plan: Plan) -> Plan:
         """The head gets up to a tenth of what is spare, the rollout up to half, and scoring the rest."""
-        costs, workload, kind = self._costs, self._workload, self._device.type
+        costs, workload, kind = self._costs, self.workload, self._device.type
         spare = budget - self._estimate(plan)
         tile = min(_USEFUL_TILE[kind], plan.head_tile + spare // 10 // LOGIT_BYTES)
         for_rollout = self._rollout_bytes(1) + spare // 2
@@ -183,7 +199,7 @@ class Planner:
         self.plan = next(choice for choice in choices if choice != plan)
 
     def _rollout_bytes(self, slots: int) -> int:
-        return self._cache_bytes(slots, _rooms(slots, self._workload.groups, self._workload.group_size))
+        return self._cache_bytes(slots, _rooms(slots, self.workload.groups, self.workload.group_size))
 
     def _cache_bytes(self, slots: int, rooms: int) -> int:
         spare = self._model.route.graphs or self._model.route.compiled
@@ -207,7 +223,7 @@ class Planner:
         limit = f"--memory is {usable}" if self._usable == self.budget else f"Only {usable} is free"
         trains_all = bool(self._masters and self._model.layers) and self._model.module is self._model.stock
         fixes = ["train an adapter (--lora-r 16)"] * trains_all
-        fixes += ["keep no reference (--beta 0)"] * (trains_all and self._workload.keeps_reference)
+        fixes += ["keep no reference (--beta 0)"] * (trains_all and self.workload.keeps_reference)
         return InputError(
             f"{limit}, and this job needs at least {least}MiB. Give it that much (--memory {least}MiB), or "
             f"{', '.join([*fixes, 'use shorter sequences'])}, or a smaller model."

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tetherlm.models.adapters import without_peft
@@ -70,11 +70,6 @@ class LanguageModel:
         frozen = LanguageModel(copy.deepcopy(self.module, shared), self.route)
         frozen._routes = self._routes
         return frozen
-
-    def end_ids(self, tokenizer: PreTrainedTokenizerBase) -> tuple[int, ...]:
-        declared = [self.stock.generation_config.eos_token_id, tokenizer.eos_token_id]
-        ids = {one for ids in declared if ids is not None for one in ([ids] if isinstance(ids, int) else ids)}
-        return tuple(sorted(ids))
 
     def tree_of(self, branches: Sequence[Branch]) -> TokenTree:
         # Each fork costs a recurrent layer a call of its own, so such a model shares only whole prompts.

@@ -1,19 +1,29 @@
 """Writing a model, or its adapter, for stock `from_pretrained`."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils import logging as transformers_logging
 
 from tetherlm.models.adapters import without_peft
-from tetherlm.models.source import no_progress_bars
+
+
+class SideFiles(NamedTuple):
+    """What a model's folder holds beside its weights and config."""
+
+    tokenizer: PreTrainedTokenizerBase
+    generation_config: GenerationConfig
 
 
 def save_model(
     folder: Path,
     module: PreTrainedModel,
-    tokenizer: PreTrainedTokenizerBase,
+    files: SideFiles,
     dtype: torch.dtype,
     masters: dict[str, Tensor],
 ) -> None:
@@ -35,6 +45,16 @@ def save_model(
         stock.generation_config = generation
         for weight, data in zip(weights.values(), in_use, strict=True):
             weight.data = data
-    if not is_adapter:
-        generation.to_json_file(folder / "generation_config.json")
-    tokenizer.save_pretrained(folder)
+    files.generation_config.to_json_file(folder / "generation_config.json")
+    files.tokenizer.save_pretrained(folder)
+
+
+@contextmanager
+def no_progress_bars() -> Iterator[None]:
+    """Hides transformers' bars for loading and saving, but not the hub's for downloads."""
+    shown = transformers_logging._tqdm_active
+    transformers_logging._tqdm_active = False
+    try:
+        yield
+    finally:
+        transformers_logging._tqdm_active = shown

@@ -4,26 +4,40 @@ import copy
 import hashlib
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedTokenizerBase,
+)
 from transformers.utils import find_adapter_config_file
-from transformers.utils import logging as transformers_logging
 
 import tetherlm.ngram  # noqa: F401  (registers the n-gram model with the Auto classes)
 from tetherlm.errors import InputError
 from tetherlm.models.adapters import load_adapter
+from tetherlm.models.saving import SideFiles, no_progress_bars
+from tetherlm.models.template import ChatTemplate, read_template
 
 
 class ModelSource:
     """A name, folder, adapter or loaded model. Making one reads its config and tokenizer, but no weights."""
 
-    def __init__(self, model: Any, tokenizer: Any = None, trust_remote_code: bool = False) -> None:
+    def __init__(
+        self,
+        model: object,
+        tokenizer: PreTrainedTokenizerBase | str | Path | None = None,
+        trust_remote_code: bool = False,
+        chat_template: str | None = None,
+    ) -> None:
         self._trust = {"trust_remote_code": trust_remote_code}
         self._loaded: Any = None
         self._adapter: str | None = None
@@ -48,7 +62,11 @@ class ModelSource:
                 "Give a name, a folder or a transformers causal language model."
             )
         loaded = tokenizer is not None and not isinstance(tokenizer, str | Path)
-        self.tokenizer = tokenizer if loaded else self._load_tokenizer(tokenizer)
+        self.tokenizer: PreTrainedTokenizerBase = tokenizer if loaded else self._load_tokenizer(tokenizer)
+        if chat_template:
+            self.tokenizer = copy.deepcopy(self.tokenizer) if loaded else self.tokenizer
+            self.tokenizer.chat_template = read_template(chat_template, self.tokenizer)
+            self.tokenizer.response_template = None  # It read the other template's calls.
 
     @cached_property
     def vocab_size(self) -> int:
@@ -64,6 +82,34 @@ class ModelSource:
     @property
     def is_adapter(self) -> bool:
         return self._adapter is not None or hasattr(self._loaded, "peft_config")
+
+    def end_ids(self, template: ChatTemplate | None = None) -> tuple[int, ...]:
+        """Those that the model and its tokenizer declare, and the one with which `template` ends a turn."""
+        declared = [
+            self._generation_config.eos_token_id,
+            self.tokenizer.eos_token_id,
+            template and template.turn_end_id,
+        ]
+        ids = {one for ids in declared if ids is not None for one in ([ids] if isinstance(ids, int) else ids)}
+        return tuple(sorted(ids))
+
+    def files_to_save(self, end_ids: tuple[int, ...] = ()) -> SideFiles:
+        """Stock `generate` must stop where training did, so the saved config gains any of `end_ids` it lacks."""
+        generation = copy.deepcopy(self._generation_config)
+        own = generation.eos_token_id
+        known = [] if own is None else [own] if isinstance(own, int) else list(own)
+        if missing := [one for one in end_ids if one not in known]:
+            generation.eos_token_id = known + missing
+        return SideFiles(self.tokenizer, generation)
+
+    @cached_property
+    def _generation_config(self) -> GenerationConfig:
+        if self._loaded is not None:
+            return self._loaded.generation_config
+        for place in filter(None, [self._adapter, self._base]):
+            with suppress(OSError):  # It need not have one.
+                return GenerationConfig.from_pretrained(place)
+        return GenerationConfig.from_model_config(self.config)
 
     def load(self, dtype: torch.dtype, *, in_place: bool = True) -> Any:
         """The model, with all dropout off.
@@ -136,17 +182,6 @@ class ModelSource:
             else:
                 fix = "Give a model's folder, or its Hugging Face name (a gated one needs `hf auth login`)."
             raise InputError(f"Cannot load the model {self._base!r}: {reason.rstrip('.')}. {fix}") from error
-
-
-@contextmanager
-def no_progress_bars() -> Iterator[None]:
-    """Hides transformers' bars for loading and saving, but not the hub's for downloads."""
-    shown = transformers_logging._tqdm_active
-    transformers_logging._tqdm_active = False
-    try:
-        yield
-    finally:
-        transformers_logging._tqdm_active = shown
 
 
 def _absolute_if_local(name: str) -> str:

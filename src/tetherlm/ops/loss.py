@@ -18,6 +18,10 @@ class Objective:
     beta: float
     epsilon: float = 0.2
     epsilon_high: float = 0.2
+    # CISPO caps a token's weight at `epsilon_high` itself, and keeps its gradient.
+    cispo: bool = False
+    # GSPO gives every token the geometric mean of its episode's ratios.
+    by_sequence: bool = False
 
     @property
     def penalises_rewards(self) -> bool:
@@ -52,20 +56,29 @@ class Objective:
         The loss is a weighted sum over rows, so micro-batches and processes simply add up.
         """
         # Masking before exp keeps an overflow at a masked position out of the gradient.
-        ratio = torch.where(mask, logps - old_logps, 0).exp()
-        gain = ratio * advantages[:, None]
-        clipped_gain = ratio.clamp(1 - self.epsilon, 1 + self.epsilon_high) * advantages[:, None]
-        clipped = clipped_gain < gain
-        per_token = -torch.where(clipped, clipped_gain, gain)
+        log_ratio = torch.where(mask, logps - old_logps, 0)
+        ratio = weight = log_ratio.exp()
+        if self.by_sequence:
+            weight = (log_ratio.sum(1) / mask.sum(1).clamp(min=1)).exp()[:, None]
+        if self.cispo:
+            clipped = (weight > self.epsilon_high) & (advantages[:, None] > 0)
+            per_token = (
+                -weight.clamp(max=self.epsilon_high).detach() * advantages[:, None] * logps.where(mask, 0)
+            )
+        else:
+            gain = weight * advantages[:, None]
+            clipped_gain = weight.clamp(1 - self.epsilon, 1 + self.epsilon_high) * advantages[:, None]
+            clipped = clipped_gain < gain
+            per_token = -torch.where(clipped, clipped_gain, gain)
         if self.beta > 0 and not in_reward(self.kl):
             k3 = _k3(torch.where(mask, logps - ref_logps, 0))
             per_token = per_token + self.beta * (k3 * ratio if self.kl == "k3-ratio-loss" else k3)
-        return ((per_token * mask).sum(1) * weights).sum(), clipped.sum()
+        return ((per_token * mask).sum(1) * weights).sum(), (clipped & mask).sum()
 
 
 def row_weights(lengths: Tensor, loss_type: str, max_completion_length: int) -> Tensor:
     """What each row's token losses are multiplied by, from the trained lengths of all of a step's rows."""
     if loss_type == "grpo":
         return 1 / (lengths.clamp(min=1) * len(lengths))
-    divisor = max(1, int(lengths.sum())) if loss_type == "dapo" else len(lengths) * max_completion_length
+    divisor = len(lengths) * max_completion_length if loss_type == "dr_grpo" else max(1, int(lengths.sum()))
     return torch.full(lengths.shape, 1 / divisor)

@@ -32,7 +32,7 @@ class Engine:
         return live
 
     def extend(self, live: LiveEpisode, tokens: Sequence[int]) -> None:
-        """Adds `tokens` to an episode that has stopped, and samples on. Only they are computed."""
+        """Adds `tokens` to an episode that has stopped, and samples on if there is room for more."""
         live.add_given(tokens)
 
     def finish(self, live: LiveEpisode) -> None:

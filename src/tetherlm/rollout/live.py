@@ -63,10 +63,10 @@ class LiveEpisode:
             self.stop = "length"
 
     def add_given(self, tokens: Sequence[int]) -> None:
-        assert self.stop and len(tokens) < self.tokens_left
+        assert self.stop and len(tokens) <= self.tokens_left
         self.ids += tokens
         self.mask += [False] * len(tokens)
-        self.turn_start, self.stop = len(self.ids), None
+        self.turn_start, self.stop = len(self.ids), None if self.tokens_left else "length"
 
 
 def sample_next(model: LanguageModel, raw: Tensor, episodes: Sequence[LiveEpisode]) -> Tensor:

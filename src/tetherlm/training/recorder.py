@@ -9,12 +9,11 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from transformers import PreTrainedTokenizerBase
 
 from tetherlm.distributed.devices import describe_device
 from tetherlm.errors import RewardError
 from tetherlm.memory import gauges
-from tetherlm.models.saving import save_model
+from tetherlm.models.saving import SideFiles, save_model
 from tetherlm.report import write_report
 from tetherlm.runs.folder import Checkpoint
 from tetherlm.runs.trackers import Trackers
@@ -34,7 +33,7 @@ class Recording(NamedTuple):
     """What to write, and when. `settings` are as run.json shows them."""
 
     settings: Mapping[str, object]
-    tokenizer: PreTrainedTokenizerBase
+    files: SideFiles
     save_dtype: torch.dtype
     save_steps: int | None
     report_to: Sequence[str] | None
@@ -131,7 +130,7 @@ class Recorder:
         write = partial(
             save_model,
             module=learner.model.module,
-            tokenizer=recording.tokenizer,
+            files=recording.files,
             dtype=recording.save_dtype,
             masters=learner.optimizer.masters,
         )
@@ -164,10 +163,7 @@ class Recorder:
             else "No step was saved. The same command starts again."
         )
         if isinstance(error, RewardError):
-            advice += (
-                " After a repair of the reward's code, add --allow-changed-reward. "
-                "A change of --on-reward-error needs a new run."
-            )
+            advice += " After a repair of your code, add --allow-changed-reward."
         return advice
 
     def _save_checkpoint(self) -> None:
@@ -188,6 +184,7 @@ class Recorder:
         facts = {
             "settings": recording.settings,
             "identity": run.identity,
+            "started": run.started.isoformat(),
             "versions": versions(),
             "device": device,
         }

@@ -4,6 +4,7 @@ import logging
 import platform
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
+from datetime import datetime
 from importlib.metadata import version
 from typing import Literal
 
@@ -32,6 +33,11 @@ class Run:
         self.world, self.folder, self.overwrites, self.stack = world, folder, overwrites, stack
         self.progress = progress if world.rank == 0 else no_progress
         self.identity: dict[str, object] = {}
+        first = world.gather(
+            lambda: (folder.record or {}).get("started") or datetime.now().isoformat(timespec="seconds")
+        )
+        # A chat template that prints the date gets this one, so that the prompts stay the same.
+        self.started = datetime.fromisoformat(first[0])
         self.warnings: list[str] = list((folder.record or {}).get("warnings", []))
         stack.enter_context(_collecting_warnings(self.warnings))
 

@@ -49,6 +49,7 @@ class Evaluation:
                     kl += own_kl
         return {
             "prompts": len(self.prompts),
+            "prompts_fingerprint": self.prompts.fingerprint,
             "num_generations": round.group_size,
             "sampled": sampled.summary(),
             "greedy": greedy.summary(),
@@ -65,14 +66,12 @@ class Evaluation:
     def _play(self, prompts: list[Prompt], round: Round, state: TrainerState) -> tuple[list[Group], float]:
         if not prompts:
             return [], 0.0
-        played = self.player.play(prompts, round)
-        groups, temperature = (
-            reward_groups(self.judge, prompts, played, round, state)[0],
-            round.sampling.temperature,
-        )
+        with self.player.playing(prompts, round) as played:
+            groups, _ = reward_groups(self.judge, self.player.rules.tokenizing, prompts, played, round, state)
+        temperature = round.sampling.temperature
         if not (self.reference and temperature):
             return groups, 0.0
-        episodes = [one.episode for one in played]
+        episodes = [one.episode for one in played.episodes]
         return groups, self.player.planner.within("update", partial(self._kl, episodes, temperature))
 
     @torch.no_grad()

@@ -12,22 +12,22 @@ from tetherlm.errors import InputError
 from tetherlm.jobs.evaluate.evaluation import ROWS, Evaluation
 from tetherlm.jobs.opening import open_for_use
 from tetherlm.jobs.task import Task
+from tetherlm.jobs.user_code import UserCode
 from tetherlm.memory.planner import Planner
 from tetherlm.models.source import ModelSource
 from tetherlm.progress import Progress
-from tetherlm.rewards.judge import Judge
 from tetherlm.rollout.engine import Engines
 from tetherlm.settings import EvalSettings
 from tetherlm.training.job import Row
 
 
 def evaluate(
-    settings: EvalSettings, judge: Judge, tokenizer: PreTrainedTokenizerBase | None, progress: Progress
+    settings: EvalSettings, code: UserCode, tokenizer: PreTrainedTokenizerBase | None, progress: Progress
 ) -> Row:
     world = World(choose_device(settings.device))
-    source = ModelSource(settings.model, tokenizer, settings.trust_remote_code)
+    source = ModelSource(settings.model, tokenizer, settings.trust_remote_code, settings.chat_template_path)
     reference_source = None if settings.reference is None else _reference_source(settings, source)
-    task, size = Task(settings, judge, source), settings.num_generations
+    task, size = Task(settings, code, source), settings.num_generations
     with ExitStack() as stack:
         prompts = task.load(settings.prompts, stack, progress)
         progress("Loading the model")
@@ -38,14 +38,16 @@ def evaluate(
             reference = open_for_use(
                 stack, reference_source, settings, world.device, longest, compiling=False
             )
-        judge.prepare(str(world.device))
+        code.judge.prepare(str(world.device))
         workload = task.workload(min(len(prompts), max(1, ROWS // size)), size)
         engines = Engines(model)
         planner = stack.enter_context(
             Planner(model, {}, workload, world, settings.memory, None, engines.release)
         )
-        evaluation = Evaluation(prompts, task.player(engines, planner), judge, reference, world, progress)
-        return evaluation.run(Round((settings.seed, "eval"), size, task.sampling(model)), TrainerState())
+        evaluation = Evaluation(
+            prompts, task.player(engines, planner), code.judge, reference, world, progress
+        )
+        return evaluation.run(Round((settings.seed, "eval"), size, task.sampling()), TrainerState())
 
 
 def _reference_source(settings: EvalSettings, source: ModelSource) -> ModelSource:

@@ -2,10 +2,11 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tetherlm.episodes.groups import Group, mean_of
+from tetherlm.episodes.groups import Group, PlayedEpisode, exchange_metrics, mean_of
 
 _EXAMPLES = 8
 
@@ -71,11 +72,13 @@ class Statistics:
             self._others["completion_length"].add(mean_of(one.episode.sampled_count for one in played))
             self._others["truncated_share"].add(mean_of(not one.finished for one in played))
             self._others["unscored_share"].add(mean_of(one.total is None for one in rewards))
+            self._add_exchanges(played)
             self._within_0_and_1 &= all(one.total in (0, 1, None) for one in rewards)
-            self._add_passes([next(iter(one.by_function.values())) for one in rewards])
+            self._add_passes([next(iter(one.by_function.values()), None) for one in rewards])
             if len(self.examples) < _EXAMPLES:
                 example = {"row": group.row, "prompt": group.prompt, "completion": played[0].text}
-                self.examples.append(example | {"reward": rewards[0].total})
+                turns = {"messages": played[0].exchange.messages} if played[0].exchange else {}
+                self.examples.append({**example, "reward": rewards[0].total, **turns})
 
     def summary(self) -> dict[str, Any]:
         interval = self._reward.interval()
@@ -89,6 +92,16 @@ class Statistics:
         """By the first reward, if it only ever gave 0 or 1."""
         chances = {str(k): mean.value for k, mean in sorted(self._passes.items())}
         return chances if chances and self._passes_or_fails else None
+
+    def _add_exchanges(self, played: Sequence[PlayedEpisode]) -> None:
+        metrics = exchange_metrics(played)
+        for name in ("turns", "tool_calls") if metrics else ():
+            self._others[name].add(metrics[name])
+        # Each call counts once here, not each prompt.
+        for exchange in filter(None, (one.exchange for one in played)):
+            errors = self._others["tool_error_share"]
+            for call in range(exchange.tool_calls):
+                errors.add(call < exchange.tool_errors)
 
     def _add_passes(self, scores: list[float | None]) -> None:
         self._passes_or_fails &= all(score in (0, 1, None) for score in scores)

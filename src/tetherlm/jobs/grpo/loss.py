@@ -1,33 +1,16 @@
 """GRPO's loss for a rollout, as the learner takes it."""
 
-import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from tetherlm.episodes.groups import Group
-from tetherlm.jobs.grpo.rollout import Rollout, Scored, Weighting
+from tetherlm.jobs.grpo.rollout import Rollout, Scored
 from tetherlm.models.language_model import LanguageModel, Scores
-from tetherlm.ops.advantages import reward_advantages
-from tetherlm.ops.loss import Objective, row_weights
-from tetherlm.settings import GrpoSettings
+from tetherlm.ops.loss import Objective
 from tetherlm.training.learner import Passes
 from tetherlm.training.micro_batches import MicroBatch
-
-
-def weigh(groups: Sequence[Group], settings: GrpoSettings) -> list[Weighting]:
-    """What depends on the whole rollout, of all processes: centred rewards, and the loss's divisor."""
-    totals = [math.nan if one.total is None else one.total for group in groups for one in group.rewards]
-    rewards = torch.tensor(totals, dtype=torch.float64)
-    centred = reward_advantages(rewards, settings.num_generations, settings.scale_rewards)
-    played = [one for group in groups for one in group.played]
-    trained = [one.finished or not settings.mask_truncated_completions for one in played]
-    lengths = torch.tensor([one.episode.sampled_count for one in played]) * torch.tensor(trained)
-    weights = row_weights(lengths, settings.loss_type, settings.max_completion_length) * (lengths > 0)
-    return list(map(Weighting, centred.tolist(), weights.tolist()))
 
 
 class LossReport(NamedTuple):

@@ -8,7 +8,7 @@ from statistics import fmean
 
 import torch
 
-from tetherlm.episodes.groups import mean_of
+from tetherlm.episodes.groups import exchange_metrics, mean_of
 from tetherlm.jobs.grpo.rollout import Rollout
 from tetherlm.ops.advantages import group_std
 from tetherlm.training.job import Row
@@ -68,6 +68,7 @@ def rollout_metrics(rollout: Rollout, beta: float) -> Row:
             not any(all(rollout.weightings[index]) for index in members) for members in rollout.members
         ),
         "sampler_gap": sum(gaps) / tokens,
+        **exchange_metrics(played),
     }
 
 
@@ -80,9 +81,11 @@ def sample_rows(rollout: Rollout, step: int, count: int) -> list[Row]:
 class Health:
     """Gives each warning once, when its measure stays high over the last few steps or a whole short run."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
+    def __init__(self, dtype: torch.dtype, has_rewards: bool = True) -> None:
         self._warnings = _WARNINGS | {"sampler_gap": (_LARGE_GAP[dtype], _GAP_WARNING)}
         self._recent = {name: deque[float](maxlen=_RECENT_STEPS) for name in self._warnings}
+        if not has_rewards:
+            del self._recent["no_signal_share"]
 
     def observe(self, metrics: Row, last_step: bool) -> None:
         for name, recent in list(self._recent.items()):
@@ -110,6 +113,8 @@ def _sample_row(step: int, rollout: Rollout, index: int) -> Row:
         "rewards": dict(reward.by_function),
         "advantage": scored.advantage,
     }
+    if played.exchange:
+        row |= {"completion_mask": list(map(int, played.episode.mask)), "messages": played.exchange.messages}
     return with_logged(row, reward.logged)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from tetherlm.episodes.groups import EpisodeReward, Group, PlayedEpisode
+from tetherlm.episodes.groups import EpisodeReward, Exchange, Group, PlayedEpisode
 from tetherlm.models.episode import Episode
 from tetherlm.training.job import Row
 
@@ -62,7 +62,6 @@ class Rollout:
             {
                 "row": group.row,
                 "prompt": group.prompt,
-                "prompt_ids": list(group.played[0].episode.prompt_ids),
                 "samples": [self._stored_episode(index) for index in members],
             }
             for group, members in zip(self.groups, self.members, strict=True)
@@ -90,7 +89,15 @@ class Rollout:
 
     def _stored_episode(self, index: int) -> Row:
         played, reward, scored = self.played[index], self.rewards[index], self.scored[index]
+        exchange = played.exchange
         return {
+            "prompt_ids": list(played.episode.prompt_ids),
+            "exchange": exchange
+            and {
+                "messages": exchange.messages,
+                "tool_calls": exchange.tool_calls,
+                "tool_errors": exchange.tool_errors,
+            },
             "ids": list(played.episode.completion_ids),
             "mask": list(map(int, played.episode.mask)),
             "sampler_logps": list(played.sampler_logps),
@@ -109,5 +116,10 @@ class Rollout:
 
 
 def _played(group: Row, sample: Row) -> PlayedEpisode:
-    episode = Episode.of(group["prompt_ids"], sample["ids"], sample.get("mask"))
-    return PlayedEpisode(episode, tuple(sample["sampler_logps"]), sample["finished"], sample["text"])
+    """The first release stored the prompt's ids with the group, and no mask."""
+    episode = Episode.of(sample.get("prompt_ids") or group["prompt_ids"], sample["ids"], sample.get("mask"))
+    turns = sample.get("exchange")
+    exchange = turns and Exchange(turns["messages"], turns["tool_calls"], turns["tool_errors"])
+    return PlayedEpisode(
+        episode, tuple(sample["sampler_logps"]), sample["finished"], sample["text"], exchange=exchange
+    )

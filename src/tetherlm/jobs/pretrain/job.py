@@ -33,6 +33,7 @@ class PretrainJob:
 
     learner: Learner
     tokenizer: PreTrainedTokenizerBase
+    end_ids: tuple[int, ...]
     windows: Windows
     held_out: Tensor
     batch_size: int
@@ -85,8 +86,7 @@ class PretrainJob:
 
     def _sample_text(self, done: int) -> str:
         """A continuation of the corpus's first token, or for an n-gram model of nothing."""
-        model = self.learner.model
-        ends = model.end_ids(self.tokenizer)
+        model, ends = self.learner.model, self.end_ids
         prompt = ends[:1] if self._is_ngram else joined(next(self.windows.in_order(1)))[0, :1].tolist()
         sampling = Sampling(
             _SAMPLE_TOKENS if self._is_ngram else min(_SAMPLE_TOKENS, self.windows.context), ends

@@ -84,6 +84,7 @@ def pretrain(
         job = PretrainJob(
             learner,
             source.tokenizer,
+            source.end_ids(),
             windows,
             held_out,
             sizes.batch_size,
@@ -91,7 +92,7 @@ def pretrain(
             eval_steps,
             adds_starts,
         )
-        return train(run, job, source.tokenizer, settings, described, callback)
+        return train(run, job, source.files_to_save(), settings, described, callback)
 
 
 def _split(

@@ -1,0 +1,85 @@
+"""One episode's turns, as messages, and the rule for when it goes on."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tetherlm.episodes.counterpart import Counterpart, Response
+from tetherlm.episodes.groups import Exchange, PlayedEpisode
+from tetherlm.models.chat import Ask
+from tetherlm.models.template import Message, Messages
+from tetherlm.models.tokenizing import Tokenizing
+from tetherlm.models.turns import Turns
+from tetherlm.rollout.live import LiveEpisode
+
+
+class Rules(NamedTuple):
+    """What all of a job's conversations share. With no `turns`, an episode is one turn."""
+
+    tokenizing: Tokenizing
+    turns: Turns | None
+    reads_calls: bool
+    most_rounds: int | None
+    skips_special_tokens: bool
+
+
+@dataclass(eq=False)
+class Conversation:
+    rules: Rules
+    ask: Ask
+    counterpart: Counterpart
+    live: LiveEpisode
+    messages: Messages = field(default_factory=list)
+    _last_turn: list[int] = field(default_factory=list)
+    _rounds: int = 0
+    _calls: int = 0
+    _errors: int = 0
+    _is_cut_off: bool = False
+
+    def take_turn(self) -> bool:
+        """Notes the turn that has just stopped, and says whether the counterpart is to respond."""
+        live, rules = self.live, self.rules
+        self._last_turn, self._is_cut_off = live.turn, live.stop == "length"
+        self.messages.append(
+            self._parsed() or {"role": "assistant", "content": self._text(rules.skips_special_tokens)}
+        )
+        may_go_on = rules.turns is not None and live.stop == "end" and self._rounds != rules.most_rounds
+        return may_go_on and self.counterpart.responds_to(self.messages[-1])
+
+    def take_response(self, response: Response) -> list[int]:
+        """The tokens to insert. There are none if the episode ends here."""
+        self._rounds += 1
+        self._calls += sum(message["role"] == "tool" for message in response.messages)
+        self._errors += response.errors
+        if not response.messages:
+            return []
+        assert self.rules.turns
+        ids = self.rules.turns.inserted(response.messages, self.ask.location)
+        self._is_cut_off = len(ids) >= self.live.tokens_left
+        if len(ids) > self.live.tokens_left:
+            return []
+        self.messages += response.messages
+        return ids
+
+    def played(self) -> PlayedEpisode:
+        rules, last = self.rules, next(one for one in reversed(self.messages) if one["role"] == "assistant")
+        return PlayedEpisode(
+            self.live.episode,
+            tuple(self.live.logps),
+            not self._is_cut_off,
+            last["content"],
+            last["content"] if rules.reads_calls else self._text(skips_special_tokens=False),
+            Exchange(self.messages, self._calls, self._errors) if rules.turns else None,
+        )
+
+    def _parsed(self) -> Message | None:
+        live, turns = self.live, self.rules.turns
+        if not (turns and self.rules.reads_calls):
+            return None
+        return turns.message(live.turn, [*live.prompt, *live.ids[: live.turn_start]], self.ask.tools)
+
+    def _text(self, skips_special_tokens: bool) -> str:
+        """Of the last turn, without its end token."""
+        turn = self._last_turn
+        # An end token that is not special stays, unless tags are kept: it may be a full stop.
+        ended = turn[-1] in self.live.sampling.end_ids and not skips_special_tokens
+        return self.rules.tokenizing.decode(turn[:-1] if ended else turn, skips_special_tokens)
