@@ -137,6 +137,27 @@ def test_an_in_loss_choice_warns_of_shifted_positions(tmp_path, caplog):
     assert caplog.text.count("padding shifts this model's positions") == 1
 
 
+@pytest.mark.parametrize(
+    ("options", "differences"),
+    [
+        (
+            {"beta": 0.05, "loss_type": "dapo", "scale_rewards": "none", "disable_dropout": True},
+            "kl='k1-reward' (TRL: 'k3-ratio-loss'), beta=0.05 (TRL: 0.0), "
+            "scale_rewards='none' (TRL: 'group'), disable_dropout=True (TRL: False).",
+        ),
+        (
+            {"beta": 0.0, "loss_type": "dr_grpo", "scale_rewards": "group", "disable_dropout": False},
+            "loss_type='dr_grpo' (TRL: 'dapo').",
+        ),
+        ({"beta": 0.0, "loss_type": "dapo", "scale_rewards": "group", "disable_dropout": False}, None),
+    ],
+)
+def test_one_line_names_the_defaults_that_differ_from_trls(options, differences, tmp_path, caplog):
+    fixed_trainer(tmp_path, tiny_model(), None, tiny_tokenizer(), PROMPTS, COMPLETIONS, REWARDS, **options)
+    lines = [line.partition("differ from TRL's: ")[2] for line in caplog.messages if "differ from" in line]
+    assert lines == ([differences] if differences else [])
+
+
 def test_k3_in_the_reward_warns(tmp_path, caplog):
     one_step(tmp_path, tiny_model(), kl="k3-reward")
     assert "known to collapse" in caplog.text

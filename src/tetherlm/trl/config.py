@@ -10,11 +10,11 @@ from tetherlm.errors import InputError
 from tetherlm.settings import KlChoice, in_reward, refuse_scaled_kl_reward
 
 _KL_CHOICES = get_args(KlChoice)
-_TRL_METADATA = {setting.name: setting.metadata for setting in fields(trl.GRPOConfig)}
+_TRL_FIELDS = {setting.name: setting for setting in fields(trl.GRPOConfig)}
 
 
 def _new_default(name: str, default: Any) -> Any:
-    return field(default=default, metadata=_TRL_METADATA[name])
+    return field(default=default, metadata=_TRL_FIELDS[name].metadata)
 
 
 @dataclass
@@ -33,6 +33,18 @@ class GRPOConfig(trl.GRPOConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         resolve_kl(self)
+
+
+def changed_defaults(config: GRPOConfig) -> str | None:
+    """One line on the settings that are still at a default which is not TRL's."""
+    changed = [
+        f"{name}={getattr(config, name)!r} (TRL: {_TRL_FIELDS[name].default!r})"
+        for name in GRPOConfig.__annotations__
+        if name in _TRL_FIELDS and getattr(config, name) == getattr(GRPOConfig, name)
+    ]
+    if config.kl == GRPOConfig.kl and config.beta > 0:
+        changed.insert(0, f"kl={config.kl!r} (TRL: 'k3-ratio-loss')")
+    return f"tetherlm.trl's defaults differ from TRL's: {', '.join(changed)}." if changed else None
 
 
 def resolve_kl(config: GRPOConfig) -> None:

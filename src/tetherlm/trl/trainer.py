@@ -14,7 +14,7 @@ from tetherlm.errors import InputError, RewardError, RunError
 from tetherlm.ops.advantages import centre_in_groups, penalise, reward_penalty
 from tetherlm.settings import K3_REWARD_WARNING, in_reward
 from tetherlm.trl import hooks, repairs
-from tetherlm.trl.config import GRPOConfig, resolve_kl
+from tetherlm.trl.config import GRPOConfig, changed_defaults, resolve_kl
 
 logger = logging.getLogger(__name__)
 
@@ -57,6 +57,8 @@ class GRPOTrainer(trl.GRPOTrainer):
         self._shifts_positions = repairs.padding_shifts_positions(self.model)
         self._hooks_run: set[str] = set()
         self._warnings_given: set[str] = set()
+        if line := changed_defaults(args):
+            self._warn_once(line)
         if self._kl_in_reward and args.kl == "k3-reward":
             self._warn_once(K3_REWARD_WARNING)
 
