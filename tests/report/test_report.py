@@ -8,10 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.runs.made_up import evaluation, grpo_run, write_run
+from tests.runs.made_up import episode, evaluation, grpo_run, write_run
 from tetherlm.errors import InputError
-from tetherlm.report import findings, tables, write_report
+from tetherlm.report import findings, signs, tables, write_report
 from tetherlm.report.charts import Curve, chart
+from tetherlm.report.conversations import transcript
+from tetherlm.report.held_out import same_prompts
 from tetherlm.report.history import Point, Run, read_runs
 from tetherlm.report.page import render
 from tetherlm.report.trends import trend
@@ -84,6 +86,11 @@ def test_noise_is_seldom_called_a_change(reuse):
         ({"completion_length": (20, 200)}, {}, "Length rose"),
         ({"completion_length": (200, 2)}, {}, "Length fell"),
         ({"entropy": (2, 0.01)}, {}, "Entropy fell"),
+        ({"entropy": (1, 6)}, {}, "turning into noise"),
+        ({"kl": (0, 62), "completion_length": (20, 20)}, {}, "run away to 59.6 nats"),
+        ({}, {"samples": [{"step": 40, "completion": "ooosoooooooodoouoood"}]}, "'ooosoooooooodoouoood'"),
+        ({}, {"samples": [{"step": 40, "messages": episode(reply="so " * 40)}]}, "looks degenerate"),
+        ({}, {"evals": [evaluation(0, 0.2), evaluation(40, 0.8, reply="ha" * 20)]}, "looks degenerate"),
         ({"truncated_share": (0, 0.9)}, {}, "cut off rose"),
         ({"rewards/format": (0, 1), "rewards/correct": (0.4, 0.1)}, {}, "while correct fell"),
         ({"reward": (1, 1), "kl": (-10, 20)}, {}, "no clear gain"),
@@ -98,6 +105,110 @@ def test_noise_is_seldom_called_a_change(reuse):
 def test_each_sign_of_gaming_is_named(tmp_path, metrics, logs, sign):
     gaming = verdicts(write_run(tmp_path, ramp(**{"reward": (0.2, 0.8), **metrics}), **logs))[1]
     assert gaming.tone == "warn" and len(gaming.reasons) == 1 and sign in gaming.reasons[0]
+
+
+@pytest.mark.parametrize(
+    ("metrics", "logs"),
+    [
+        ({"kl": (0, 59), "completion_length": (2000, 2000)}, {}),
+        ({"kl": (0, 8), "completion_length": (3, 3)}, {}),
+        ({"kl": (60, 59)}, {"settings": {"reference": "teacher"}}),
+        (
+            {},
+            {"samples": [{"step": s, "prompt": str(s), "messages": episode(str(s) * 50)} for s in range(41)]},
+        ),
+    ],
+)
+def test_what_is_no_sign_of_gaming(tmp_path, metrics, logs):
+    assert verdicts(write_run(tmp_path, ramp(reward=(0.2, 0.8), **metrics), **logs))[1].tone == "good"
+
+
+def test_worked_solutions_are_seldom_called_repetitive(public_data):
+    lines = (public_data / "math500.jsonl").read_text().splitlines()
+    assert sum(signs.is_repetitive(json.loads(line)["solution"]) for line in lines) <= 5
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "same"),
+    [
+        ({"prompts_fingerprint": "a"}, {"prompts_fingerprint": "b"}, False),
+        ({"prompts_fingerprint": "a"}, {"prompts_fingerprint": "a", "examples": []}, True),
+        ({}, {"prompts_fingerprint": "a"}, True),
+        ({}, {"examples": evaluation(0, 0, prompt="other")["examples"]}, False),
+    ],
+)
+def test_held_out_sets_of_one_size_are_told_apart(tmp_path, first, second, same):
+    first, second = evaluation(0, 0.2) | first, evaluation(40, 0.8) | second
+    assert same_prompts(first, second) == same
+    assert ("Held-out reward rose" in text_of(grpo_run(tmp_path / "one", evals=[first, second]))) == same
+    text = text_of(grpo_run(tmp_path / "a", evals=[first]), grpo_run(tmp_path / "b", evals=[second]))
+    assert text.count("Reward, sampled") == (1 if same else 2)
+    assert ("different held-out prompts" in text) == ("held-out prompts set 1 set 2" in text) == (not same)
+
+
+def test_a_conversation_as_plain_text():
+    assert transcript(episode("15\n16", "> 15")).splitlines() == [
+        *("assistant reasons:", "  I should add.", "assistant calls:", '  add({"a": 7, "b": 8})'),
+        *("> result of add:", ">   15", ">   16", "assistant:", "  > 15"),
+        *("> user:", ">   Sure?", "assistant:", "  Yes."),
+    ]
+
+
+def test_an_agents_page_shows_whole_conversations_and_tool_errors(tmp_path):
+    evals = [evaluation(0, 0.2), evaluation(40, 0.8)]
+    for row in evals:
+        row["sampled"] |= {"turns": 3, "tool_calls": 1.5, "tool_error_share": 0.25}
+        row["examples"] = [row["examples"][0] | {"messages": episode()}]
+    metrics = ramp(reward=(0.2, 0.8), turns=(2, 3), tool_calls=(1, 2), tool_error_share=(0.5, 0.5))
+    text = text_of(write_run(tmp_path / "a", metrics, evals=evals))
+    assert "result of add · inserted 15 assistant It is 15. user · inserted Sure? assistant Yes." in text
+    assert "Turns 3 3 Tool calls 1.5 1.5 Tool errors 25% 25%" in text
+    assert "Tool errors calls that ended in an error" in text and "Of late, 50% of tool calls" in text
+
+
+@pytest.mark.parametrize(
+    ("calls", "errors", "tools", "answers"),
+    [
+        (1, (0.1, 0.5), None, ["Many of them fail"]),
+        (1, (0.5, 0.05), None, ["Mostly"]),
+        (0, (0, 0), ["add"], ["It is making none"]),
+        (0, (0, 0), None, []),
+    ],
+)
+def test_do_its_tool_calls_work(tmp_path, calls, errors, tools, answers):
+    metrics = ramp(tool_calls=(calls, calls), tool_error_share=errors)
+    assert [
+        one.answer for one in verdicts(write_run(tmp_path, metrics, settings={"tools": tools}))[2:]
+    ] == answers
+
+
+@pytest.mark.parametrize("reward", [None, []])
+def test_distillation_is_judged_by_its_kl(tmp_path, reward):
+    evals = [evaluation(step, 0) | {"pass_at_k": None} for step in (0, 40)]
+    for row in evals:
+        row["sampled"]["rewards"] = {}
+    metrics = ramp(reward=(0, 0), no_signal_share=(1, 1), kl=(79, 40))
+    text = text_of(write_run(tmp_path / "a", metrics, evals=evals, settings={"reward": reward}))
+    assert "The KL to the reference fell from 77.5 to 41.5 nats a completion in 40 steps" in text
+    assert "Is it learning? Yes" in text and "Is the text degenerating? None of the usual signs" in text
+    assert not re.search("reward|signal", text.partition("Settings")[0], re.IGNORECASE)
+
+
+def test_supervised_tuning_with_a_best_model(tmp_path):
+    metrics, losses = ramp(loss=(4, 1)), {0: 3.0, 20: 1.5, 40: 2.0}
+    metrics[19]["held_out_loss"], metrics[39]["held_out_loss"] = 1.5, 2.0
+    evals = [{"step": step, "held_out_loss": loss} for step, loss in losses.items()]
+    run = write_run(tmp_path / "a", metrics, kind="sft", evals=evals, result={"best": evals[1]})
+    text = text_of(run)
+    assert "Held-out loss is 2.000 nats a token" in text and "Is it overfitting? Perhaps" in text
+    assert "The best model is that of step 20, with a held-out loss of 1.5. It is kept in best/." in text
+    assert not re.search("Held-out prompts|Samples|eward", text)
+    assert [point.mean for point in read_runs([run])[0].series["held_out_loss"]] == [3, 1.5, 2]
+
+
+def test_the_best_model_by_reward_is_named(tmp_path):
+    text = text_of(grpo_run(tmp_path / "a", result={"best": evaluation(30, 0.9)}))
+    assert "The best model is that of step 30, with a held-out reward of 0.9." in text
 
 
 def test_other_held_out_prompts_are_not_compared(tmp_path):
@@ -150,7 +261,7 @@ def test_an_unfinished_run_with_a_half_written_line(tmp_path):
     assert "unreadable lines, from line 4" in text_of(run)
 
 
-@pytest.mark.parametrize("kind", ["grpo", "pretrain"])
+@pytest.mark.parametrize("kind", ["grpo", "sft", "pretrain"])
 def test_a_run_with_no_step_yet(tmp_path, kind):
     assert "No step has finished yet" in text_of(write_run(tmp_path / "a", [], kind=kind))
 
@@ -185,6 +296,7 @@ def test_any_values_fit_inside_a_labelled_plot(values, log):
 
 
 KEYS = ["reward", "kl", "loss", "held_out_loss", "seconds", "update_seconds", "entropy", "truncated_share"]
+KEYS += ["tool_calls", "tool_error_share"]
 
 
 @given(

@@ -47,6 +47,8 @@ def measured(tmp_path_factory):
     root = tmp_path_factory.mktemp("pages")
     evals = [evaluation(step, 0.5, reply=TEXT, prompt=TEXT) for step in (0, 40)]
     samples = [{"step": step, "prompt": TEXT, "completion": TEXT, "reward": 1} for step in (1, 40)]
+    turns = [{"role": role, "name": TEXT, "content": TEXT} for role in ("assistant", "tool", "user")]
+    samples[1]["messages"] = turns
     a = grpo_run(root / '"><img src=x>', evals=evals, settings={"model": TEXT}, warnings=[TEXT], path=TEXT)
     b = grpo_run(root / "b", 400, evals=[], samples=samples, status="stopped")
     c = write_run(

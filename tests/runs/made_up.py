@@ -57,6 +57,17 @@ def evaluation(step, reward, *, half_width=0.05, prompts=64, reply="15", prompt=
     }
 
 
+def episode(result="15", reply="It is 15."):
+    call = {"type": "function", "function": {"name": "add", "arguments": {"a": 7, "b": 8}}}
+    return [
+        {"role": "assistant", "reasoning_content": "I should add.", "content": "", "tool_calls": [call]},
+        {"role": "tool", "name": "add", "content": result},
+        {"role": "assistant", "content": reply},
+        {"role": "user", "content": "Sure?"},
+        {"role": "assistant", "content": "Yes."},
+    ]
+
+
 def grpo_metrics(steps, *, gain=0.6, seed=0):
     noise = random.Random(seed).gauss
     for step in range(steps):

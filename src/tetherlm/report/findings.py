@@ -1,14 +1,15 @@
-"""What a run's numbers say, in words: the outcome, and the answers to the usual two questions."""
+"""What a run's numbers say, in words: the outcome, and the answers to the usual questions."""
 
 import math
-from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
+from tetherlm.report import signs
 from tetherlm.report.history import Run, number_at
-from tetherlm.report.trends import Change, held_out_change, trend
-from tetherlm.report.wording import conversation, number, percent, steps
+from tetherlm.report.trends import Change, held_out_change, late_mean, trend
+from tetherlm.report.wording import number, percent, steps
+
+_MANY_TOOL_ERRORS = 0.2
 
 
 @dataclass(frozen=True)
@@ -22,8 +23,10 @@ class Verdict:
 def outcome(run: Run) -> str:
     if not run.last_step:
         return "No step has finished yet."
-    if run.record["kind"] == "pretrain":
-        return _pretraining_outcome(run)
+    if run.is_supervised:
+        return _supervised_outcome(run)
+    if run.is_distillation:
+        return _distillation_outcome(run)
     if (held_out := held_out_change(run)) and run.before and run.after:
         taken = steps(run.after["step"] - run.before["step"])
         return f"Held-out reward {held_out} in {taken}{_at_kl(number_at(run.after, 'kl'))}."
@@ -35,6 +38,18 @@ def outcome(run: Run) -> str:
     return f"No completion was scored in {steps(run.last_step)}."
 
 
+def best_model(run: Run) -> str | None:
+    best = (run.record.get("result") or {}).get("best")
+    if (step := number_at(best, "step")) is None:
+        return None
+    measure = "loss" if run.is_supervised else "KL" if run.is_distillation else "reward"
+    value = number_at(
+        best, *{"loss": ["held_out_loss"], "KL": ["kl"], "reward": ["sampled", "reward"]}[measure]
+    )
+    figure = "" if value is None else f", with a held-out {measure} of {number(value)}"
+    return f"The best model is that of step {step:,}{figure}. It is kept in best/."
+
+
 def _at_kl(kl: float | None) -> str:
     return "" if kl is None else f", at a KL of {number(kl)} nats a completion"
 
@@ -42,9 +57,16 @@ def _at_kl(kl: float | None) -> str:
 def verdicts(run: Run) -> list[Verdict]:
     if not run.last_step:
         return []
-    if run.record["kind"] == "pretrain":
-        return [_loss_falling(run), _overfitting(run)]
-    return [_learning(run), _gaming(run)]
+    if run.is_supervised:
+        return [_falling(run, "loss", "training loss"), _overfitting(run)]
+    if run.is_distillation:
+        learning = _falling(run, "kl", "the KL to the reference")
+        health = _by_signs(run, "Is the text degenerating?", list(signs.of_degeneration(run)), "kl")
+    else:
+        learning = _learning(run)
+        health = _by_signs(run, "Is the reward being gamed?", signs.of_gaming(run), "reward")
+    uses_tools = run.total("tool_calls") or run.total("tool_error_share") or run.settings.get("tools")
+    return [learning, health, _tool_use(run)] if uses_tools else [learning, health]
 
 
 def _learning(run: Run) -> Verdict:
@@ -86,12 +108,11 @@ def _noise_remark(change: Change) -> str:
     )
 
 
-def _gaming(run: Run) -> Verdict:
-    question = "Is the reward being gamed?"
-    if signs := list(_signs_of_gaming(run)):
-        answer = f"{len(signs)} sign{'s' if len(signs) > 1 else ''} to check in the samples"
-        return Verdict(question, "warn", answer, signs)
-    training = trend(run, "reward")
+def _by_signs(run: Run, question: str, found: list[str], aim: str) -> Verdict:
+    if found:
+        answer = f"{len(found)} sign{'s' if len(found) > 1 else ''} to check in the samples"
+        return Verdict(question, "warn", answer, found)
+    training = trend(run, aim)
     if training is None or training.margin is None:
         return Verdict(question, "unsure", "Too early to tell")
     reasons = [
@@ -103,42 +124,30 @@ def _gaming(run: Run) -> Verdict:
     return Verdict(question, "good", "None of the usual signs", reasons)
 
 
-def _signs_of_gaming(run: Run) -> Iterator[str]:
-    training, held_out = trend(run, "reward"), held_out_change(run)
-    if training and training.rose:
-        is_current = run.after is not None and run.after["step"] >= 0.9 * run.last_step
-        gain = training.after - training.before
-        if is_current and held_out and held_out.after - held_out.before + (held_out.margin or 0) < gain / 2:
-            yield f"Training reward {training}, but held-out reward {held_out}."
-        for key in run.reward_parts if len(run.reward_parts) > 1 else ():
-            # Under a negative weight, a falling reward is the aim.
-            if (part := trend(run, key)) and part.fell and not _has_negative_weight(run):
-                yield f"The total rose while {key.removeprefix('rewards/')} {part}."
-    if (length := trend(run, "completion_length")) and (
-        (length.fell and length.after < length.before / 2)
-        or (length.rose and length.after > length.before * 2)
-    ):
-        yield f"Length {length} tokens. Is length what the reward should pay for?"
-    if (cut := trend(run, "truncated_share")) and cut.rose and cut.after > cut.before + 0.2:
-        yield f"The share of completions cut off rose from {percent(cut.before)} to {percent(cut.after)}."
-    if (entropy := trend(run, "entropy")) and entropy.fell and entropy.after < entropy.before / 4:
-        yield f"Entropy {entropy}: replies have become much less varied."
-    late_reward, late_kl = (trend(run, key, after_step=run.last_step / 2) for key in ("reward", "kl"))
-    stalled = late_reward is not None and not late_reward.rose
-    if stalled and late_kl and late_kl.rose and late_kl.after > max(1, 2 * late_kl.before):
-        yield f"In the second half, KL {late_kl} with no clear gain in reward."
-    replies = {
-        conversation(row.get("prompt")): conversation(row.get("completion")) for row in run.late_samples
-    }
-    if len(replies) >= 5 and (same := Counter(replies.values()).most_common(1)[0][1]) >= 0.8 * len(replies):
-        yield f"{same} of the last {len(replies)} logged prompts got the very same reply."
+def _tool_use(run: Run) -> Verdict:
+    question = "Do its tool calls work?"
+    calls, errors = late_mean(run, "tool_calls"), late_mean(run, "tool_error_share")
+    if calls == 0 or errors is None:
+        return Verdict(question, "warn", "It is making none", ["No recent episode called a tool."])
+    reasons = [f"Of late, {percent(errors)} of tool calls ended in an error."]
+    if change := trend(run, "tool_error_share"):
+        reasons.append(f"Early in training, {percent(change.before)} did.")
+    if errors <= _MANY_TOOL_ERRORS:
+        return Verdict(question, "good", "Mostly" if errors else "Yes", reasons)
+    reasons.append(
+        "The results in the samples say why: a wrong name or arguments, an exception or a timeout."
+    )
+    return Verdict(question, "warn", "Many of them fail", reasons)
 
 
-def _has_negative_weight(run: Run) -> bool:
-    return any((number_at(weight) or 0) < 0 for weight in run.settings.get("reward_weights") or ())
+def _distillation_outcome(run: Run) -> str:
+    if kl := trend(run, "kl"):
+        return f"The KL to the reference {kl} nats a completion in {steps(run.last_step)}."
+    latest = number(late_mean(run, "kl"))
+    return f"The KL to the reference is {latest} nats a completion after {steps(run.last_step)}."
 
 
-def _pretraining_outcome(run: Run) -> str:
+def _supervised_outcome(run: Run) -> str:
     for key, name in [("held_out_loss", "Held-out loss"), ("loss", "Training loss")]:
         if key in run.latest:
             step, loss = run.latest[key]
@@ -147,21 +156,23 @@ def _pretraining_outcome(run: Run) -> str:
     return f"No loss was logged in {steps(run.last_step)}."
 
 
-def _loss_falling(run: Run) -> Verdict:
-    question, loss = "Is it learning?", trend(run, "loss")
-    if loss is None or loss.margin is None:
+def _falling(run: Run, key: str, name: str) -> Verdict:
+    question, change = "Is it learning?", trend(run, key)
+    if change is None or change.margin is None:
         return Verdict(question, "unsure", "Too early to tell")
-    reasons = [f"From the first tenth of the steps to the last, training loss {loss}{_noise_remark(loss)}."]
-    if loss.fell:
+    reasons = [f"From the first tenth of the steps to the last, {name} {change}{_noise_remark(change)}."]
+    if change.fell:
         return Verdict(question, "good", "Yes", reasons)
-    if loss.rose:
-        return Verdict(question, "bad", "No: loss rose", [*reasons, "Try a lower --learning-rate."])
+    if change.rose:
+        return Verdict(question, "bad", f"No: {name} rose", [*reasons, "Try a lower --learning-rate."])
     return Verdict(question, "unsure", "No clear change", reasons)
 
 
 def _overfitting(run: Run) -> Verdict:
-    question, points = "Is it overfitting?", run.series.get("held_out_loss", [])
-    if len(points) < 2:
+    question = "Is it overfitting?"
+    since = run.before["step"] if run.before else 0  # The held-out set may have changed on resume.
+    points = [point for point in run.series.get("held_out_loss", []) if point.first_step >= since]
+    if len(points) < 2 or "held_out_loss" not in run.latest:
         return Verdict(question, "unsure", "Cannot tell yet", ["That takes two held-out measurements."])
     best, last = min(points, key=lambda point: point.low), run.latest["held_out_loss"][1]
     reasons = [

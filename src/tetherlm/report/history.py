@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tetherlm.errors import InputError
+from tetherlm.report.held_out import same_prompts
 from tetherlm.runs import record
 from tetherlm.runs.logs import log_path, parse_row
 
@@ -60,6 +61,16 @@ class Run:
     def reward_parts(self) -> list[str]:
         return [key for key in self.series if key.startswith("rewards/")]
 
+    @property
+    def is_supervised(self) -> bool:
+        """It learns from given text, and so has a loss where others have rewards."""
+        return self.record["kind"] in ("pretrain", "sft")
+
+    @property
+    def is_distillation(self) -> bool:
+        """It has no rewards, and learns only from the KL to its reference."""
+        return "reward" in self.settings and not self.settings["reward"] and not self.reward_parts
+
     def total(self, key: str) -> float:
         return sum(point.mean * point.values for point in self.series.get(key, ()))
 
@@ -97,12 +108,12 @@ def _read_run(folder: Path, name: str) -> Run:
     stored = record.read(folder)
     if stored is None:
         problem = f"has no {record.NAME} from tetherlm" if folder.is_dir() else "is not a folder"
-        raise InputError(f"{folder} {problem}. Give the --output-dir of a grpo or pretrain run.")
+        raise InputError(f"{folder} {problem}. Give the --output-dir of a grpo, sft or pretrain run.")
     run = Run(name, stored)
     _read_metrics(run, log_path(folder, "metrics"))
     _read_evals(run, log_path(folder, "evals"))
     samples = log_path(folder, "samples")
-    if stored["kind"] == "pretrain":
+    if run.is_supervised:
         run.late_samples = list(_spread(_rows(samples, run), _count_lines(samples), _TEXT_SAMPLES))
     elif samples.exists():
         run.early_samples, run.late_samples = _first_and_last_rows(samples)
@@ -131,9 +142,12 @@ def _read_evals(run: Run, path: Path) -> None:
             low, high = (number_at(row, "sampled", "interval", end) for end in (0, 1))
             interval = (reward, reward) if low is None or high is None else (low, high)
             run.held_out.append(Point(row["step"], row["step"], 1, reward, *interval))
+        if row["step"] == 0 and (loss := number_at(row, "held_out_loss")) is not None:
+            # metrics.jsonl has the later ones, but no line for the starting model.
+            run.series.setdefault("held_out_loss", []).insert(0, Point(0, 0, 1, loss, loss, loss))
         if run.before is None:
             run.before = row
-        elif row.get("prompts") == run.before.get("prompts"):
+        elif same_prompts(row, run.before):
             run.after = row
         else:
             run.notes.append(

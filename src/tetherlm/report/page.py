@@ -2,11 +2,10 @@
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from tetherlm.report import findings, tables, wording
+from tetherlm.report import conversations, findings, tables, wording
 from tetherlm.report.history import Run, number_at
 from tetherlm.report.panels import panels
 from tetherlm.text import visible
@@ -26,10 +25,12 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(findings=findings, tables=tables, wording=wording, number_at=number_at)
+    environment.globals.update(
+        conversations=conversations, findings=findings, tables=tables, wording=wording, number_at=number_at
+    )
     return environment
 
 
-def _harmless(value: Any) -> Any:
+def _harmless(value: object) -> object:
     # A macro's output is a subclass of str, and has been through here already.
     return visible(value) if type(value) is str else value

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Any
 
 from tetherlm.report.charts import Chart, Curve, chart
 from tetherlm.report.history import Point, Run
@@ -12,8 +11,14 @@ _MOST_REWARD_CHARTS = 12
 _GRADIENT = ("grad_norm", "Gradient norm", "before clipping")
 _RATE = ("learning_rate", "Learning rate", "as scheduled")
 _SECONDS = ("seconds", "Step time", "seconds")
+_KL = ("kl", "KL to the reference", "nats a completion")
+# With no rewards, these would be flat or would repeat the KL.
+_NEED_REWARDS = ("no_signal_share", "reward_std", "objective")
 _GRPO_MAIN = [
-    ("kl", "KL to the reference", "nats a completion"),
+    _KL,
+    ("tool_error_share", "Tool errors", "calls that ended in an error"),
+    ("tool_calls", "Tool calls", "in an episode"),
+    ("turns", "Turns", "in an episode"),
     ("completion_length", "Completion length", "tokens"),
     ("entropy", "Entropy", "nats a token"),
     _GRADIENT,
@@ -35,10 +40,16 @@ _GRPO_MORE = [
 
 def panels(runs: Sequence[Run]) -> dict[str, list[Chart]]:
     """Charts in three groups: `lead` are large, `main` are small, and `more` are folded away."""
-    if runs[0].record["kind"] == "pretrain":
+    if runs[0].is_supervised:
         held_out = [run.series.get("held_out_loss", []) for run in runs]
         lead = [_with_held_out(runs, "loss", "Loss", "nats a token", held_out)]
         main, more = [_metric(runs, *panel) for panel in (_GRADIENT, _RATE, _SECONDS)], []
+    elif all(run.is_distillation for run in runs):
+        lead = [_metric(runs, *_KL)]
+        main, more = (
+            [_metric(runs, *panel) for panel in group if panel != _KL and panel[0] not in _NEED_REWARDS]
+            for group in (_GRPO_MAIN, _GRPO_MORE)
+        )
     else:
         paths = [_reward_against_kl(run, colour) for colour, run in enumerate(runs)]
         lead = [
@@ -57,8 +68,7 @@ def panels(runs: Sequence[Run]) -> dict[str, list[Chart]]:
 
 def _metric(runs: Sequence[Run], key: str, title: str, note: str) -> Chart | None:
     curves = [Curve(run.name, colour, run.series.get(key, [])) for colour, run in enumerate(runs)]
-    options: dict[str, Any] = {"share": key.endswith("_share"), "log": key in ("grad_norm", "seconds")}
-    return chart(title, note, curves, **options)
+    return chart(title, note, curves, share=key.endswith("_share"), log=key in ("grad_norm", "seconds"))
 
 
 def _with_held_out(

@@ -1,10 +1,11 @@
 """The page's tables: held-out results, time and memory, samples and settings."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from tetherlm.report.held_out import same_prompts
 from tetherlm.report.history import Row, Run, number_at
-from tetherlm.report.wording import conversation, duration, number, percent, setting, size
+from tetherlm.report.wording import MISSING, conversation, duration, number, percent, setting, size
 
 _SHOWN_SAMPLES = 4
 _SHOWN_EXAMPLES = 8
@@ -31,6 +32,8 @@ def held_out_rows(evaluations: Sequence[Row]) -> list[tuple[str, list[Cell]]]:
         ("Reward, greedy", ("greedy", "reward"), number),
     ]
     parts = _keys((row.get("sampled") or {}).get("rewards") for row in evaluations)
+    if all((row.get("sampled") or {}).get("rewards") == {} for row in evaluations):
+        measures.clear()  # With no reward functions, the reward is always 0.
     if len(parts) > 1:
         measures += [(f"Reward: {name}", ("sampled", "rewards", name), number) for name in parts]
     measures += [
@@ -39,6 +42,9 @@ def held_out_rows(evaluations: Sequence[Row]) -> list[tuple[str, list[Cell]]]:
     measures += [
         ("Length, tokens", ("sampled", "completion_length"), number),
         ("Cut off", ("sampled", "truncated_share"), percent),
+        ("Turns", ("sampled", "turns"), number),
+        ("Tool calls", ("sampled", "tool_calls"), number),
+        ("Tool errors", ("sampled", "tool_error_share"), percent),
         ("KL, nats a completion", ("kl",), number),
     ]
     if any(number_at(row, "sampled", "unscored_share") for row in evaluations):
@@ -48,6 +54,19 @@ def held_out_rows(evaluations: Sequence[Row]) -> list[tuple[str, list[Cell]]]:
         for label, keys, show in measures
         if any(number_at(row, *keys) is not None for row in evaluations)
     ]
+
+
+def held_out_sets(runs: Sequence[Run]) -> list[list[int]]:
+    """The places of the runs that were evaluated, in one list for each set of held-out prompts."""
+    evaluated = {place: run.before for place, run in enumerate(runs) if run.before}
+    sets: list[list[int]] = []
+    for place, evaluation in evaluated.items():
+        alike = (one for one in sets if all(same_prompts(evaluated[other], evaluation) for other in one))
+        if found := next(alike, None):
+            found.append(place)
+        else:
+            sets.append([place])
+    return sets
 
 
 def time_slices(run: Run) -> list[Slice]:
@@ -104,10 +123,13 @@ def differing_settings(runs: Sequence[Run]) -> list[tuple[str, list[str]]]:
         if name != key and name not in dict(rows) and len(set(values)) > 1:
             versions = list(dict.fromkeys(values))
             rows.append((f"content of {name}", [f"version {versions.index(value) + 1}" for value in values]))
+    if len(sets := held_out_sets(runs)) > 1:
+        names = {place: f"set {index}" for index, places in enumerate(sets, 1) for place in places}
+        rows.append(("held-out prompts", [names.get(place, MISSING) for place in range(len(runs))]))
     return rows
 
 
-def _keys(mappings: Iterable[Any]) -> list[str]:
+def _keys(mappings: Iterable[object]) -> list[str]:
     return list(dict.fromkeys(key for mapping in mappings if isinstance(mapping, dict) for key in mapping))
 
 

@@ -54,6 +54,12 @@ def trend(run: Run, key: str, *, after_step: float = 0) -> Change | None:
     return Change(fmean(means[:width]), fmean(means[-width:]), margin)
 
 
+def late_mean(run: Run, key: str) -> float | None:
+    """A metric's mean over the last tenth of the steps."""
+    points = run.series.get(key)
+    return fmean(point.mean for point in points[-window(points) :]) if points else None
+
+
 def held_out_change(run: Run, decoding: str = "sampled") -> Change | None:
     """The first evaluation against the last. Treating them as independent errs on the side of doubt."""
     before, after = (number_at(row, decoding, "reward") for row in (run.before, run.after))

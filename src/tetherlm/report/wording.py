@@ -2,7 +2,7 @@
 
 import json
 import math
-from typing import Any
+from collections.abc import Mapping
 
 MISSING = "–"
 _HEAD_CHARACTERS, _TAIL_CHARACTERS = 700, 700
@@ -38,17 +38,26 @@ def size(count: float) -> str:
     return f"{number(count / 1024**power)} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
 
 
-def setting(value: Any) -> str:
+def setting(value: object) -> str:
     if value is None:
         return MISSING
     return shortened(value if isinstance(value, str) and value else json.dumps(value, ensure_ascii=False))
 
 
-def conversation(value: Any) -> str:
+def conversation(value: object) -> str:
     """A prompt or a completion, whether it is a string or a list of messages."""
     if isinstance(value, list) and all(isinstance(message, dict) for message in value):
-        value = "\n".join(f"{message.get('role')}: {message.get('content')}" for message in value)
+        value = "\n".join(
+            f"{message.get('role')}: {content_text(message.get('content'))}" for message in value
+        )
     return shortened("" if value is None else str(value))
+
+
+def content_text(content: object) -> str:
+    """A message's content, which may be absent or a list of parts."""
+    if isinstance(content, list):
+        return "".join(str(part.get("text", part) if isinstance(part, Mapping) else part) for part in content)
+    return "" if content is None else str(content)
 
 
 def shortened(text: str) -> str:
