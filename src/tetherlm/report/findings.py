@@ -42,10 +42,12 @@ def best_model(run: Run) -> str | None:
     best = (run.record.get("result") or {}).get("best")
     if (step := number_at(best, "step")) is None:
         return None
-    measure = "loss" if run.is_supervised else "KL" if run.is_distillation else "reward"
-    value = number_at(
-        best, *{"loss": ["held_out_loss"], "KL": ["kl"], "reward": ["sampled", "reward"]}[measure]
-    )
+    if run.is_supervised:
+        measure, value = "loss", number_at(best, "held_out_loss")
+    elif run.is_distillation:
+        measure, value = "KL", number_at(best, "kl")
+    else:
+        measure, value = "reward", number_at(best, "sampled", "reward")
     figure = "" if value is None else f", with a held-out {measure} of {number(value)}"
     return f"The best model is that of step {step:,}{figure}. It is kept in best/."
 
