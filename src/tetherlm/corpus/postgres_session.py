@@ -13,6 +13,7 @@ from psycopg.conninfo import conninfo_to_dict
 
 from tetherlm.errors import InputError, StoreError
 from tetherlm.readers.addresses import Address
+from tetherlm.text import first_line
 
 ANSWER_SECONDS = 120.0
 # The address may set any of these itself.
@@ -69,7 +70,7 @@ class Session:
         try:
             yield
         except psycopg.Error as error:
-            reason = str(error).partition("\n")[0].rstrip(".")
+            reason = first_line(error)
             if self._timed_out:
                 reason = f"no answer within {ANSWER_SECONDS:g} s"
             if isinstance(error, psycopg.OperationalError) and not isinstance(error, psycopg.errors.DiskFull):

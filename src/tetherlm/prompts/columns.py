@@ -9,8 +9,9 @@ from typing import Any
 from tetherlm.errors import InputError
 from tetherlm.readers.messages import Message, messages_in_text, read_messages
 from tetherlm.readers.names import ANSWER_NAMES, PROMPT_NAMES, fold
-from tetherlm.readers.records import Record, excerpt
+from tetherlm.readers.records import Record
 from tetherlm.settings import TaskOptions, flag
+from tetherlm.text import excerpt, listed
 
 logger = logging.getLogger(__name__)
 
@@ -171,7 +172,7 @@ class Columns:
 
     def _listed(self) -> str:
         parents = {column[:-1] for column in self._present}
-        return _listed([".".join(column) for column in self._present if column not in parents])
+        return listed([".".join(column) for column in self._present if column not in parents])
 
 
 def _columns_in(records: Iterable[Record]) -> list[Column]:
@@ -206,7 +207,7 @@ def _as_text(value: Any, column: Column, location: str, record: Record) -> str:
         return ""
     if value is _MISSING:
         raise InputError(
-            f"{location}: this row has no column {_shown(column)}, only {_listed(list(record))}. "
+            f"{location}: this row has no column {_shown(column)}, only {listed(list(record))}. "
             "Add it, or remove the row."
         )
     raise InputError(
@@ -217,8 +218,3 @@ def _as_text(value: Any, column: Column, location: str, record: Record) -> str:
 
 def _shown(column: Column) -> str:
     return excerpt(".".join(column))
-
-
-def _listed(names: list[str], most: int = 20) -> str:
-    rest = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(excerpt(name, 40) for name in names[:most]) + rest or "none"

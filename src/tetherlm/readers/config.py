@@ -9,7 +9,8 @@ from typing import Any
 from tetherlm.errors import InputError
 from tetherlm.readers.decoding import decode
 from tetherlm.readers.paths import existing_path, unreadable
-from tetherlm.readers.records import excerpt, too_deep
+from tetherlm.readers.records import too_deep
+from tetherlm.text import excerpt
 
 MAX_CONFIG_BYTES = 2**20
 # tomllib's time grows with the square of a dotted key's length.

@@ -8,7 +8,8 @@ import re
 from collections.abc import Iterable, Iterator
 
 from tetherlm.errors import InputError
-from tetherlm.readers.records import MAX_RECORD_SIZE, excerpt, too_large
+from tetherlm.readers.records import MAX_RECORD_SIZE, too_large
+from tetherlm.text import excerpt
 
 logger = logging.getLogger(__name__)
 

@@ -14,11 +14,11 @@ from tetherlm.readers.records import (
     MAX_RECORD_SIZE,
     LocatedRecords,
     as_record,
-    excerpt,
     json_value,
     too_deep,
     too_large,
 )
+from tetherlm.text import excerpt
 
 _STRING = r'"(?:[^"\\\n]|\\.)*+"'
 # Near misses, such as Python's single quotes, count: they should get an error, not be taken for plain text.

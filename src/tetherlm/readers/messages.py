@@ -8,7 +8,8 @@ from typing import Any
 
 from tetherlm.errors import InputError
 from tetherlm.readers.names import fold
-from tetherlm.readers.records import excerpt, json_value
+from tetherlm.readers.records import json_value
+from tetherlm.text import excerpt
 
 Message = dict[str, Any]
 

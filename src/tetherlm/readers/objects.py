@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from tetherlm.errors import InputError
-from tetherlm.readers.records import LocatedRecords, as_record, excerpt, json_value
+from tetherlm.readers.records import LocatedRecords, as_record, json_value
+from tetherlm.text import excerpt
 
 
 def check_rows(rows: Any) -> None:

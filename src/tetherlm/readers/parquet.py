@@ -6,6 +6,7 @@ from typing import IO
 
 from tetherlm.errors import InputError
 from tetherlm.readers.records import LocatedRecords, json_value
+from tetherlm.text import first_line
 
 _BATCH_BYTES = 2**22
 
@@ -35,9 +36,9 @@ def parquet_records(file: IO[bytes], name: str, on_share_read: Callable[[float],
     except InputError:
         raise
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
-        reason = str(error).strip().split("\n")[0][:100]
         raise InputError(
-            f"{name} is a damaged or unfinished Parquet file ({reason!r}). Copy or download it again."
+            f"{name} is a damaged or unfinished Parquet file ({first_line(error)}). "
+            "Copy or download it again."
         ) from None
     if number != metadata.num_rows:
         raise InputError(

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tetherlm.errors import InputError
+from tetherlm.text import excerpt, size_text
 
 MAX_RECORD_SIZE = 16 * 2**20  # characters
 MAX_DEPTH = 64
@@ -16,16 +17,9 @@ Record = dict[str, Any]
 LocatedRecords = Iterator[tuple[str, Record]]
 
 
-def excerpt(value: Any, width: int = 60) -> str:
-    """A short quotation for a message, with control characters escaped."""
-    if isinstance(value, str):
-        return repr(value[:width]) + ("..." if len(value) > width else "")
-    shown = repr(value)
-    return shown[:width] + ("..." if len(shown) > width else "")
-
-
 def too_large(location: str) -> InputError:
-    return InputError(f"{location}: the record is over the limit of 16 MiB. Split it or remove it.")
+    limit = size_text(MAX_RECORD_SIZE)
+    return InputError(f"{location}: the record is over the limit of {limit}. Split it or remove it.")
 
 
 def too_deep(location: str) -> InputError:

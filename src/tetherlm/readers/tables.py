@@ -9,8 +9,9 @@ from collections.abc import Iterator
 
 from tetherlm.errors import InputError
 from tetherlm.readers.names import ANY_ANSWER_NAME, ANY_PROMPT_NAME, fold
-from tetherlm.readers.records import MAX_RECORD_SIZE, LocatedRecords, excerpt, too_large
+from tetherlm.readers.records import MAX_RECORD_SIZE, LocatedRecords, too_large
 from tetherlm.readers.table_layout import NO_SEPARATOR, TableLayout
+from tetherlm.text import excerpt
 
 logger = logging.getLogger(__name__)
 

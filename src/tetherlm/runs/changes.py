@@ -7,6 +7,7 @@ from typing import Any
 
 from tetherlm.errors import InputError
 from tetherlm.runs.strict_json import as_stored
+from tetherlm.text import shorten
 
 _SHOWN_CHARACTERS = 100
 
@@ -31,12 +32,7 @@ def _describe(name: str, old: Any, new: Any) -> str:
     before, after = ("not set" if value is None else repr(value) for value in (old, new))
     # Long values, such as templates, are shown around their first difference.
     differences = (index for index, (a, b) in enumerate(zip_longest(before, after)) if a != b)
-    start = max(0, next(differences, 0) - _SHOWN_CHARACTERS // 2)
-    return f"{name} was {_excerpt(before, start)}, and is now {_excerpt(after, start)}"
-
-
-def _excerpt(text: str, start: int) -> str:
-    if len(text) <= _SHOWN_CHARACTERS:
-        return text
-    end = start + _SHOWN_CHARACTERS
-    return ("..." if start else "") + text[start:end] + ("..." if end < len(text) else "")
+    if max(len(before), len(after)) > _SHOWN_CHARACTERS:
+        start = max(0, next(differences, 0) - _SHOWN_CHARACTERS // 2)
+        before, after = ("..." * (start > 0) + shorten(t[start:], _SHOWN_CHARACTERS) for t in (before, after))
+    return f"{name} was {before}, and is now {after}"

@@ -14,6 +14,7 @@ from tetherlm.errors import InputError, RunError
 from tetherlm.runs import changes, checkpoints, lock, logs, record
 from tetherlm.runs.checkpoints import Checkpoint
 from tetherlm.runs.strict_json import as_stored
+from tetherlm.text import listed
 
 __all__ = ["Checkpoint", "RunFolder"]
 
@@ -161,10 +162,9 @@ class RunFolder:
             return None
         found = record.read(self._shown)
         if found is None and names:
-            listed = ", ".join(map(repr, names[:3])) + (", ..." if len(names) > 3 else "")
             raise InputError(
-                f"{self._shown} holds files that are not a tetherlm run ({listed}), and those are never "
-                "overwritten. Choose a new or empty --output-dir."
+                f"{self._shown} holds files that are not a tetherlm run ({listed(names, 3)}), and those are "
+                "never overwritten. Choose a new or empty --output-dir."
             )
         if found is not None and found.get("kind") != self.kind:
             raise InputError(
