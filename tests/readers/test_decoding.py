@@ -2,19 +2,16 @@ import bz2
 import gzip
 import io
 import lzma
-import re
 import sys
 import tracemalloc
 import zipfile
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from xopen import xopen
 
 from tests.readers.reading import records, save, text
 from tetherlm.errors import InputError
 from tetherlm.readers import open_input
-from tetherlm.readers.decoding import decode
 from tetherlm.readers.unpacking import CHUNK_BYTES
 
 CLEAN = "Un café, s’il vous plaît.\n吾輩は猫 🐈\n\nlast\u2028line\n"
@@ -41,11 +38,28 @@ def test_every_way_of_saving_gives_the_clean_text(tmp_path, form):
     assert text(tmp_path, SAVED_AS[form](CLEAN)) == CLEAN
 
 
-@given(st.text(st.sampled_from("a\r\né猫🐈")), st.sampled_from(["utf-8-sig", "utf-16"]), st.integers(1, 5))
-def test_chunk_edges_never_change_the_text(original, encoding, size):
-    data = original.encode(encoding)
-    chunks = [data[:4], *(data[start : start + size] for start in range(4, len(data), size))]
-    assert "".join(decode(chunks, "file", None)) == io.TextIOWrapper(io.BytesIO(data), encoding).read()
+@pytest.mark.parametrize("ending", ["gz", "bz2", "xz", "zst"])
+def test_the_content_says_how_a_file_is_compressed_and_its_name_does_not(tmp_path, ending):
+    with xopen(tmp_path / f"packed.{ending}", "wb", threads=0) as packed:
+        packed.write(CLEAN.encode())
+    assert text(tmp_path, (tmp_path / f"packed.{ending}").read_bytes()) == CLEAN
+    with pytest.raises(InputError, match="damaged or unfinished compressed file"):
+        text(tmp_path, (tmp_path / f"packed.{ending}").read_bytes()[:-6])
+    with open_input(save(tmp_path, CLEAN, f"plain.{ending}")) as opened:
+        assert "".join(opened.text()) == CLEAN
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32-be"])
+@pytest.mark.parametrize("shift", range(4))
+def test_a_character_or_line_end_may_lie_across_the_edge_of_a_chunk(tmp_path, encoding, shift):
+    original = "a" * shift + "猫🐈 a\r\n" * (CHUNK_BYTES // 5)
+    assert text(tmp_path, original.encode(encoding)) == original.replace("\r", "")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
+def test_a_table_of_digits_and_punctuation_is_text(tmp_path, encoding):
+    original = '"1+7=?",{8}\n"$%&|#",[9]\n' * 50
+    assert text(tmp_path, original.encode(encoding)) == original
 
 
 @pytest.mark.parametrize(
@@ -54,34 +68,34 @@ def test_chunk_edges_never_change_the_text(original, encoding, size):
         ("Il était une fois, à Paris, un café.\n", "cp1252"),
         ("Все счастливые семьи похожи друг на друга, каждая несчастливая семья несчастлива.\n" * 3, "cp1251"),
         ("吾輩は猫である。名前はまだ無い。どこで生れたかとんと見当がつかぬ。\n" * 3, "shift_jis"),
+        ("どこで生れたか", "shift_jis"),  # These bytes are also UTF-16, for other characters.
         ("吾輩は猫である。\n", "iso2022_jp"),
         ("学而时习之，不亦说乎？有朋自远方来，不亦乐乎？这是一个简单的问题。\n" * 3, "gbk"),
     ],
 )
-def test_another_encoding_is_named_and_that_name_reads_it(tmp_path, original, encoding):
-    with pytest.raises(InputError) as refusal:
+def test_another_encoding_is_refused_until_it_is_named(tmp_path, original, encoding):
+    with pytest.raises(InputError, match=r"line 1: .*not UTF-8 text.*--encoding"):
         text(tmp_path, original.encode(encoding))
-    suggested = re.search(r"--encoding (\w+)", str(refusal.value))[1]
-    assert text(tmp_path, original.encode(encoding), suggested) == original
+    assert text(tmp_path, original.encode(encoding), encoding) == original
 
 
 def test_a_bad_byte_far_into_the_file_is_named_by_line(tmp_path):
-    with pytest.raises(InputError, match=r"line 100001: byte 0xe9 is not UTF-8.*'un café noir'"):
+    with pytest.raises(InputError, match=r"line 100001: the bytes after 'un caf' are not UTF-8"):
         text(tmp_path, b"plain\r\n" * 100_000 + "un café noir\n".encode("cp1252"))
 
 
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        ("猫".encode() * 9 + b"\ncaf\xe9 noir\n", "line 2.*mixes encodings"),
-        ("猫猫".encode()[:-1], "ends in the middle of a character"),
+        ("猫".encode() * 9 + b"\ncaf\xe9 noir\n", "line 2.*damaged"),
+        ("猫猫".encode()[:-1], "after '猫'.*cut short"),
         # With no time in them, since these bytes name the test and every worker must see the same name.
-        (gzip.compress(CLEAN.encode() * 50, mtime=0)[:-12], "damaged or unfinished gzip"),
         (gzip.compress(gzip.compress(b"text", mtime=0), mtime=0), "compressed twice"),
-        (b"\x7fELF\x02\x01\x00\x00\xc8\x01", "binary file"),
-        (b"question,answer\na,1" + bytes(4096), "line 2: a run of zero bytes"),
+        (b"\x7fELF\x02\x01\x00\x00\xc8\x01\x00", "binary"),
+        (b"question,answer\na,1" + bytes(4096), "line 2: the bytes after 'a,1'.*damaged"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     ],
+    ids=lambda value: repr(value[:20]),
 )
 def test_what_cannot_be_read_is_refused_with_its_cause(tmp_path, data, cause):
     with pytest.raises(InputError, match=cause):
@@ -96,19 +110,26 @@ def test_a_workbook_is_named(tmp_path):
         text(tmp_path, workbook.getvalue())
 
 
-@pytest.mark.parametrize("saved_as", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
-def test_an_encoding_meant_for_another_file_does_not_garble_unicode(tmp_path, saved_as):
+@pytest.mark.parametrize("saved_as", ["utf-8-sig", "utf-16", "utf-32"])
+def test_a_byte_order_mark_wins_over_an_encoding_meant_for_another_file(tmp_path, saved_as):
     assert text(tmp_path, CLEAN.encode(saved_as), "cp1252") == CLEAN
 
 
-@pytest.mark.parametrize("saved_as", ["utf-8", "cp1252"])
-def test_the_first_accent_may_come_far_into_the_file(tmp_path, saved_as):
+@pytest.mark.parametrize("saved_as", ["utf-16-le", "utf-16-be"])
+def test_utf_16_may_be_named_without_its_byte_order(tmp_path, saved_as):
+    assert text(tmp_path, CLEAN.encode(saved_as), "utf-16") == CLEAN
+
+
+def test_the_given_encoding_holds_for_text_that_is_also_valid_utf_8(tmp_path, caplog):
+    assert text(tmp_path, "plain\n", "gbk") == "plain\n"
+    assert not caplog.text
+    assert text(tmp_path, "模式\n".encode("gbk"), "gbk") == "模式\n"
+    assert "is read as gbk, as --encoding says, but it is also valid utf-8" in caplog.text
+
+
+def test_the_first_accent_may_come_far_into_the_file(tmp_path):
     original = "plain\n" * 100_000 + "un café noir\n"
-    assert text(tmp_path, original.encode(saved_as), "cp1252")[-20:] == original[-20:]
-
-
-def test_a_file_that_starts_in_the_given_encoding_stays_in_it():
-    assert "".join(decode([b"caf\xe9 ", b"\xc3\xa9"], "file", "cp1252")) == "café Ã©"
+    assert text(tmp_path, original.encode("cp1252"), "cp1252") == original
 
 
 def test_joined_files_of_lines_lose_their_marks(tmp_path):
@@ -151,7 +172,7 @@ def test_one_huge_line_streams_in_small_chunks(tmp_path):
 @pytest.mark.parametrize("opening", ["", '{"prompt": "', '["', "prompt,answer\n"])
 def test_an_endless_record_is_refused_soon_after_the_limit(tmp_path, opening):
     path = save(tmp_path, gzip.compress(f'{opening}a",\n"'.encode() if opening == '["' else opening.encode()))
-    path.write_bytes(path.read_bytes() + gzip.compress(b"a" * 2**20) * 1000)
+    path.write_bytes(path.read_bytes() + gzip.compress(b"a" * 2**20) * 4000)
     with open_input(path) as opened, pytest.raises(InputError, match=r"line \d.*limit of 16 MiB"):
         list(opened.records())
     assert opened.bytes_read < path.stat().st_size / 3

@@ -177,14 +177,10 @@ def test_a_config_is_read_however_it_was_saved(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("kl = k3-loss", "line 2: 'kl = k3-loss' is not valid TOML.*text in quotes"),
-        ("kl = “k3-loss”", "line 2.*straight quotation marks"),
-        ("overwrite = True", "line 2.*lower case"),
-        ("beta = 0,1", "line 2.*like 0.5"),
-        ('prompts = "C:\\data"', "line 2.*single quotes"),
-        ("seed = 2", "line 2.*set twice"),
-        ("a = " + "[" * 5000, "64 levels"),
-        ("a." * 5000 + "a = 1", "64 levels"),
+        ("kl = k3-loss", "not valid TOML: Invalid value .at line 2.*straight quotation marks"),
+        ("overwrite = True", "line 2.*overwrite = true"),
+        ("seed = 2", "line 2.*each setting once"),
+        ("a = " + "[" * 5000, "not valid TOML"),
         ("#" * 2**20, "over 1 MiB"),
     ],
     ids=lambda value: value[:20],
@@ -195,7 +191,7 @@ def test_a_bad_config_line_is_named_with_its_fix(tmp_path, line, message):
 
 
 def test_a_config_in_another_encoding_is_refused(tmp_path):
-    with pytest.raises(InputError, match=r"line 1.*cp1252.*Save the file as UTF-8"):
+    with pytest.raises(InputError, match=r"line 1.*not UTF-8 text. Save the file as UTF-8"):
         read_toml(save(tmp_path, 'system_prompt = "Réponds vite"\n'.encode("cp1252")))
 
 

@@ -4,6 +4,7 @@ import itertools
 import logging
 import os
 import re
+import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -17,11 +18,11 @@ from tetherlm.readers.decoding import decode, split_lines
 from tetherlm.readers.json_records import json_records, looks_like_json, looks_like_json_strings
 from tetherlm.readers.names import ANY_PROMPT_NAME, fold
 from tetherlm.readers.parquet import looks_like_parquet, parquet_records
-from tetherlm.readers.paths import STANDARD_INPUT, existing_path, unreadable
+from tetherlm.readers.paths import STANDARD_INPUT, open_file
 from tetherlm.readers.records import LocatedRecords
 from tetherlm.readers.table_layout import TableLayout, find_table
 from tetherlm.readers.tables import table_records
-from tetherlm.readers.unpacking import Unpacker
+from tetherlm.readers.unpacking import Unpacked
 
 logger = logging.getLogger(__name__)
 
@@ -38,20 +39,17 @@ class Input:
         self._prompt_names = (
             ANY_PROMPT_NAME | {fold(column.split(".")[0]) for column in columns} | set(map(fold, columns))
         )
-        self._unpacker = Unpacker(stream, name)
+        self._unpacked = Unpacked(stream, name)
         self._parquet_bytes_read = 0
-        chunks = self._unpacker.chunks()
-        head = next(chunks, b"")
-        self._bytes = itertools.chain([head], chunks)
-        self._is_parquet = looks_like_parquet(head)
-        text = iter(()) if self._is_parquet else decode(self._bytes, name, encoding)
+        self._is_parquet = looks_like_parquet(self._unpacked.head)
+        text = iter(()) if self._is_parquet else decode(self._unpacked, name, encoding)
         self._head = next(text, "")
         self._text = itertools.chain([self._head] if self._head else [], text)
 
     @property
     def bytes_read(self) -> int:
         """How far reading has come, out of the file's size on disk."""
-        return max(self._unpacker.bytes_read, self._parquet_bytes_read)
+        return max(self._unpacked.bytes_read, self._parquet_bytes_read)
 
     @cached_property
     def holds_records(self) -> bool:
@@ -102,7 +100,7 @@ class Input:
                 yield f"{self.name}, line {number}", {"prompt": prompt}
 
     def _parquet_records(self) -> LocatedRecords:
-        if self._stream.seekable() and not self._unpacker.compression:
+        if self._stream.seekable() and not self._unpacked.is_compressed:
             size = self._stream.seek(0, os.SEEK_END)
 
             def advance(share: float) -> None:
@@ -113,7 +111,7 @@ class Input:
         # Parquet's index is at its end, which a pipe or a compressed stream cannot jump to.
         try:
             with tempfile.TemporaryFile() as copy:
-                copy.writelines(self._bytes)
+                shutil.copyfileobj(self._unpacked.content, copy)
                 copy.flush()
                 yield from parquet_records(copy, self.name, lambda share: None)
         except OSError as error:
@@ -132,10 +130,6 @@ def open_input(
     if name == STANDARD_INPUT:
         yield Input(sys.stdin.buffer, "standard input", encoding, columns)
         return
-    try:
-        stream = Path(existing_path(name)).open("rb")  # noqa: SIM115  (only opening is guarded)
-    except OSError as error:
-        raise unreadable(name, error) from None
-    with stream:
+    with open_file(name) as stream:
         # A name that is not UTF-8 could be neither stored nor printed.
         yield Input(stream, os.fsencode(name).decode(errors="backslashreplace"), encoding, columns)

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from tetherlm.errors import InputError
 from tetherlm.readers.addresses import is_address, is_other_address
@@ -44,8 +45,16 @@ def existing_path(name: str) -> str:
     return path
 
 
-def unreadable(name: str, error: OSError) -> InputError:
-    return InputError(f"Cannot read {name}: {error.strerror or error}. Check the path and its permissions.")
+def open_file(name: str) -> BinaryIO:
+    try:
+        return Path(existing_path(name)).open("rb")
+    except OSError as error:
+        raise unreadable(name, error) from None
+
+
+def unreadable(name: str, error: Exception) -> InputError:
+    reason = getattr(error, "strerror", None) or error
+    return InputError(f"Cannot read {name}: {reason}. Check the path and its permissions.")
 
 
 def _files_under(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:

@@ -1,28 +1,22 @@
-"""A file's bytes in chunks, decompressed if they are compressed."""
+"""A file's bytes, decompressed if they are compressed."""
 
-import bz2
-import gzip
 import io
-import lzma
 import re
-import zlib
-from collections.abc import Callable, Iterator
-from typing import Any, BinaryIO
+from collections.abc import Callable
+from functools import partial
+from typing import IO, Any
+
+from xopen import xopen
 
 from tetherlm.errors import InputError
 from tetherlm.readers.paths import unreadable
+from tetherlm.text import first_line
 
 CHUNK_BYTES = 2**18
 
-_COMPRESSIONS: dict[bytes, tuple[str, Callable[[Any], Any]]] = {
-    rb"\x1f\x8b": ("gzip", gzip.open),
-    rb"BZh[1-9](1AY&SY|\x17rE8P)": ("bzip2", bz2.open),
-    rb"\xfd7zXZ\x00": ("xz", lzma.open),
-}
 _NOT_TEXT = {
     rb"PK\x03\x04": "a zip archive, or an Excel or Word file. Unpack it, or save it as CSV or text",
     rb"\xd0\xcf\x11\xe0": "an Excel or Word file. Save it as CSV or text",
-    rb"\x28\xb5\x2f\xfd": "compressed with Zstandard. Unpack it with zstd -d",
     rb"\x1f\x8b": "compressed twice. Unpack it once",
     rb"(?s).{257}ustar[\x00 ][0 ][0\x00]": "a tar archive. Unpack it",
     rb"%PDF-\d": "a PDF file. Save it as text",
@@ -34,46 +28,49 @@ _NOT_TEXT = {
 }
 
 
-class Unpacker(io.RawIOBase):
-    """Reads a stream once, so pipes work too, and counts the bytes taken from it."""
+class Unpacked:
+    """Reads a stream once, so pipes work too. `head` is the start of `content`, which is still unread."""
 
-    def __init__(self, stream: BinaryIO, name: str) -> None:
-        self.bytes_read = 0
-        self.compression: str | None = None
-        self._stream, self._name = stream, name
-        self._peeked = b""
+    def __init__(self, stream: IO[bytes], name: str) -> None:
+        def damaged(error: Exception) -> InputError:
+            return InputError(
+                f"{name} is a damaged or unfinished compressed file ({first_line(error)}). "
+                "Copy or download it again."
+            )
+
+        # Since this has no name, xopen goes by the content and not by a file's ending.
+        self._on_disk = _WatchedStream(stream, partial(unreadable, name))
+        packed = io.BufferedReader(self._on_disk, CHUNK_BYTES)
+        unpacked = xopen(packed, "rb", threads=0)
+        self.is_compressed = unpacked is not packed
+        self.content = io.BufferedReader(_WatchedStream(unpacked, damaged), CHUNK_BYTES)
+        self.head = self.content.peek()
+        for magic, what in _NOT_TEXT.items():
+            if re.match(magic, self.head):
+                raise InputError(f"{name} is {what}.")
+
+    @property
+    def bytes_read(self) -> int:
+        return self._on_disk.count
+
+
+class _WatchedStream(io.RawIOBase):
+    """Counts the bytes read from a stream, and puts its errors in our words."""
+
+    def __init__(self, stream: IO[bytes], explain: Callable[[Exception], InputError]) -> None:
+        self.count = 0
+        self._stream, self._explain = stream, explain
 
     def readable(self) -> bool:
         return True
 
-    def read(self, size: int = -1, /) -> bytes:
-        if self._peeked:
-            data, self._peeked = self._peeked[:size], self._peeked[size:]
-            return data
+    def readinto(self, buffer: Any) -> int:
         try:
-            data = self._stream.read(size)
-        except OSError as error:
-            raise unreadable(self._name, error) from None
-        self.bytes_read += len(data)
-        return data
-
-    def chunks(self) -> Iterator[bytes]:
-        self._peeked = self.read(CHUNK_BYTES)
-        source: Any = self
-        for magic, (compression, decompress) in _COMPRESSIONS.items():
-            if re.match(magic, self._peeked):
-                self.compression, source = compression, decompress(self)
-                break
-        try:
-            chunk = source.read(CHUNK_BYTES)
-            for magic, what in _NOT_TEXT.items():
-                if re.match(magic, chunk):
-                    raise InputError(f"{self._name} is {what}.")
-            while chunk:
-                yield chunk
-                chunk = source.read(CHUNK_BYTES)
-        except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
-            raise InputError(
-                f"{self._name} is a damaged or unfinished {self.compression} file ({error}). "
-                "Copy or download it again."
-            ) from None
+            data = self._stream.read(len(buffer))
+        except InputError:
+            raise
+        except Exception as error:  # Each decompressor has an error class of its own.
+            raise self._explain(error) from None
+        buffer[: len(data)] = data
+        self.count += len(data)
+        return len(data)
