@@ -4,6 +4,8 @@ import decimal
 import gzip
 import io
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pyarrow
@@ -52,6 +54,35 @@ def test_parquets_own_types_become_text(tmp_path):
     assert located(tmp_path, parquet([row])) == [
         ("row 1", {"day": "2024-01-02", "price": "1.50", "raw": "é"})
     ]
+
+
+def test_parquets_nanoseconds_are_read_without_pandas(tmp_path):
+    moment = pyarrow.timestamp("ns", "+01:00")
+    columns = {
+        "at": pyarrow.array([1_000_000_001], moment),
+        "log": pyarrow.array([[{"at": -1}]], pyarrow.list_(pyarrow.struct({"at": moment}))),
+        "named": pyarrow.array([[("start", 1)]], pyarrow.map_(pyarrow.string(), pyarrow.time64("ns"))),
+        "took": pyarrow.array([2_000_000_005], pyarrow.duration("ns")),
+    }
+    pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "data")
+    # pyarrow looks for pandas only once, so hiding it takes a new process.
+    script = """
+import json, sys
+class NoPandas:
+    def find_spec(self, name, *rest):
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
+sys.meta_path.insert(0, NoPandas())
+from tetherlm.readers import open_input
+with open_input(sys.argv[1]) as opened:
+    print(json.dumps(next(opened.records())[1]))
+"""
+    assert json.loads(subprocess.check_output([sys.executable, "-c", script, tmp_path / "data"])) == {
+        "at": "1970-01-01T01:00:01.000000001+01:00",
+        "log": [{"at": "1970-01-01T00:59:59.999999999+01:00"}],
+        "named": [["start", "00:00:00.000000001"]],
+        "took": "0:00:02.000000005",
+    }
 
 
 def test_parquet_is_refused_when_cut_short_or_wanted_as_text(tmp_path):
