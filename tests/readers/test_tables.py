@@ -56,7 +56,12 @@ CELLS = st.text(st.sampled_from('ab1é,;\t|"\n '), max_size=8).map(lambda cell: 
 )
 def test_it_reads_what_the_csv_module_wrote(tmp_path, rows, separator, quoting):
     content = written([("Question", "notes"), *rows], delimiter=separator, quoting=quoting)
-    assert records(tmp_path, content) == [{"Question": first, "notes": second} for first, second in rows]
+    try:
+        found = records(tmp_path, content)
+    except InputError as error:
+        assert "also a whole row" in str(error) and separator in "\t|" and quoting == csv.QUOTE_MINIMAL
+    else:
+        assert found == [{"Question": first, "notes": second} for first, second in rows]
 
 
 def test_a_row_is_located_by_the_line_where_it_starts(tmp_path):
@@ -68,6 +73,21 @@ def test_quotes_in_unquoted_tsv_are_text(tmp_path):
     assert records(tmp_path, 'prompt\tanswer\n"Hi" she said\t5"\n') == [
         {"prompt": '"Hi" she said', "answer": '5"'}
     ]
+
+
+@pytest.mark.parametrize(
+    "rows", ['"Hi she said\t1\nb\t2\nA nail of 5"\t3\n', 'a\t"1\n\nb\t5"\n', '"Hi she said\t1\nb\t2\n']
+)
+def test_a_stray_quotation_mark_never_joins_rows_of_a_tsv(tmp_path, rows):
+    with pytest.raises(InputError, match=r"line 3: .*quotation mark"):
+        records(tmp_path, "prompt\tanswer\nfirst\t0\n" + rows)
+
+
+@pytest.mark.parametrize(
+    ("header", "cell"), [("prompt\tanswer", "def f():\n\treturn 1"), ('"prompt"\t"answer"', "1\nb\t5")]
+)
+def test_a_quoted_cell_of_a_tsv_may_hold_lines_with_tabs(tmp_path, header, cell):
+    assert records(tmp_path, f'{header}\na\t"{cell}"\n') == [{"prompt": "a", "answer": cell}]
 
 
 @pytest.mark.parametrize("header", ["prompt\n", "Third draft\n\nprompt\n", ""])

@@ -59,6 +59,8 @@ def _rows(lines: Iterator[str], name: str, layout: TableLayout) -> Iterator[tupl
     """The rows that are not blank, each with the place where it starts."""
     first_line = layout.header_line or 1
     location, size = f"{name}, line {first_line}", 0
+    row_lines: list[str] = []
+    header_text = ""
 
     def bounded_lines() -> Iterator[str]:
         nonlocal size
@@ -66,11 +68,21 @@ def _rows(lines: Iterator[str], name: str, layout: TableLayout) -> Iterator[tupl
             size += len(line) + 1
             if size > MAX_RECORD_SIZE:
                 raise InputError(f"{too_large(location)} If it is short, close its quotation mark.")
+            row_lines.append(line)
             yield line
 
     reader = layout.reader(bounded_lines())
     try:
         for cells in reader:
+            header_text = header_text or row_lines[0]
+            if len(row_lines) > 1 and _may_be_unquoted_rows(row_lines, header_text, layout.separator):
+                raise InputError(
+                    f"{location}: a cell opens with a quotation mark that closes {len(row_lines) - 1} "
+                    "line(s) below, but each of those lines is also a whole row. If the mark is text, put "
+                    'the cell in quotes and write each " in it as "". If it is one cell, put the names in '
+                    "the header in quotes too."
+                )
+            row_lines.clear()
             content = "".join(cells)
             if content.strip() and not (layout.separator == "|" and _MARKDOWN_RULE.fullmatch(content)):
                 yield location, [cell.strip(" ") for cell in cells] if layout.padded else cells
@@ -80,6 +92,14 @@ def _rows(lines: Iterator[str], name: str, layout: TableLayout) -> Iterator[tupl
         raise InputError(
             f'{location}: a quotation mark {problem}. Quote the whole cell, and write each " in it as "".'
         ) from None
+
+
+def _may_be_unquoted_rows(lines: list[str], header: str, separator: str) -> bool:
+    """Programs that write tabs often quote nothing, and two stray marks would join the rows between them."""
+    if separator not in "\t|" or '"' in header or any('""' in line for line in lines):
+        return False
+    # A line that starts with a tab is more likely indented code than a row with an empty first cell.
+    return all(line.count(separator) == header.count(separator) and line[0] != "\t" for line in lines if line)
 
 
 def _column_names(header: list[str], location: str) -> list[str]:
