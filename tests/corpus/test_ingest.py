@@ -1,3 +1,4 @@
+import errno
 import gzip
 import io
 import multiprocessing
@@ -185,6 +186,28 @@ def test_a_full_disk_leaves_the_folder_as_it_was(tmp_path, mode):
     done = python(code + f"ingest(store=sys.argv[1], texts=['x' * 3_000_000], {mode}=True)", tmp_path)
     assert "StoreError: cannot write" in done.stderr.splitlines()[-1]
     assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EINVAL])
+def test_a_disk_without_locks_or_syncing_warns_and_works(tmp_path, monkeypatch, caplog, code):
+    def unsupported(*_):
+        raise OSError(code, "Not here")
+
+    monkeypatch.setattr("fcntl.flock", unsupported)
+    monkeypatch.setattr("os.fsync", unsupported)
+    ingest(store=tmp_path, texts=["earlier"])
+    assert text_of(ingest(store=tmp_path, texts=["!"], append=True)) == "earlier!"
+    assert "without locks" in caplog.text
+
+
+def test_the_home_folder_of_an_unknown_user_is_a_missing_path(tmp_path):
+    for use, message in [
+        (lambda path: ingest(path, tmp_path), "There is no file '~no-such-user/x'"),
+        (open_corpus, "holds no corpus"),
+        (lambda path: ingest(store=tmp_path, texts=["a"], tokenizer=path), "is not char, word, or a model"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            use("~no-such-user/x")
 
 
 def test_a_second_writer_is_refused_and_readers_see_the_earlier_corpus(store):

@@ -142,6 +142,7 @@ def test_the_quick_check_reads_nothing(tmp_path):
     for source, message in [
         ("openai/gsm8k", "Hub"),
         (tmp_path, "not a corpus store"),
+        ("~no-such-user/x", "There is no file"),
         (None, "holds no rows"),
     ]:
         with pytest.raises(InputError, match=message):

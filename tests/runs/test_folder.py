@@ -270,14 +270,19 @@ def test_a_saved_model_is_as_readable_as_any_other_file(run):
     assert (run / "model" / "model.safetensors").stat().st_mode == (run / "run.json").stat().st_mode
 
 
-def test_a_disk_without_locks_warns_and_works(tmp_path, monkeypatch, caplog):
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EINVAL])
+def test_a_disk_without_locks_or_syncing_warns_and_works(tmp_path, monkeypatch, caplog, code):
     def unsupported(*_):
-        raise OSError(errno.ENOSYS, "Function not implemented")
+        raise OSError(code, "Not here")
 
     monkeypatch.setattr("fcntl.flock", unsupported)
-    with opened(tmp_path) as folder:
+    monkeypatch.setattr("os.fsync", unsupported)
+    with opened(tmp_path / "run") as folder:
         folder.start(None)
-    assert "without locks" in caplog.text and (tmp_path / "run.json").exists()
+        take_steps(folder, [1], save=[1])
+    with opened(tmp_path / "run") as folder:
+        assert folder.latest_checkpoint().step == 1
+    assert "without locks" in caplog.text and not (tmp_path / "run" / ".lock").exists()
 
 
 def test_non_finite_numbers_are_logged_as_null():

@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterable
 from functools import cached_property
 from itertools import groupby
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -18,6 +17,7 @@ from tetherlm.corpus.store import Snapshot, Store
 from tetherlm.corpus.tokenizers import CharTokenizer, Tokenizer, WordTokenizer
 from tetherlm.corpus.windows import Windows
 from tetherlm.errors import InputError, missing_extra
+from tetherlm.files import expand_home
 from tetherlm.readers.addresses import is_address, is_other_address
 
 StoreName = str | os.PathLike[str]
@@ -27,7 +27,7 @@ def is_store(source: object) -> bool:
     """Whether `source` names a corpus store, as against files to read."""
     if not isinstance(source, str | os.PathLike):
         return False
-    return is_address(os.fspath(source)) or os.path.isfile(Path(source).expanduser() / MANIFEST)  # noqa: PTH113
+    return is_address(os.fspath(source)) or os.path.isfile(expand_home(source) / MANIFEST)  # noqa: PTH113
 
 
 def find_store(store: StoreName) -> Store:

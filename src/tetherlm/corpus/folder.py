@@ -1,16 +1,15 @@
 """The folder back end."""
 
-import fcntl
-import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from tetherlm.corpus.block_files import BlockFiles, FileSnapshot
 from tetherlm.corpus.manifest import Manifest, damaged
 from tetherlm.errors import InputError, StoreError
+from tetherlm.files import expand_home, locked, sync, write_file
 
 MANIFEST = "tetherlm-corpus.json"
 _DRAFT = "tetherlm-corpus.draft"
@@ -46,7 +45,7 @@ class FolderSnapshot(FileSnapshot):
 class FolderStore:
     def __init__(self, name: str) -> None:
         self.name = name
-        self._folder = Path(name).expanduser().absolute()
+        self._folder = expand_home(name).absolute()
 
     def open(self) -> FolderSnapshot:
         try:
@@ -68,53 +67,29 @@ class FolderStore:
 
     @contextmanager
     def transaction(self) -> Iterator["FolderTransaction"]:
-        is_new = self._prepare()
-        try:
-            with self._lock():
-                transaction = FolderTransaction(self._folder)
-                try:
-                    yield transaction
-                finally:
-                    transaction.tidy()
-        finally:
-            if is_new:
-                with suppress(OSError):
-                    self._folder.rmdir()  # Succeeds only if nothing was published.
+        with ExitStack() as stack:
+            try:
+                self._refuse_foreign_folder()
+                stack.enter_context(locked(self._folder, _LOCK, self._in_use))
+            except OSError as error:
+                raise InputError(
+                    f"store {self.name} cannot be used as a folder: {error.strerror}. Choose another."
+                ) from None
+            transaction = FolderTransaction(self._folder)
+            stack.callback(transaction.tidy)
+            yield transaction
 
-    def _prepare(self) -> bool:
-        """Make the folder if need be, and say whether it is new."""
-        try:
-            is_new = not self._folder.exists()
-            self._folder.mkdir(parents=True, exist_ok=True)
-            names = [path.name for path in self._folder.iterdir()]
-        except OSError as error:
-            raise InputError(
-                f"store {self.name} cannot be used as a folder: {error.strerror}. Choose another."
-            ) from None
+    def _refuse_foreign_folder(self) -> None:
+        names = [path.name for path in self._folder.iterdir()] if self._folder.exists() else []
         others = sorted(name for name in names if not is_store_file(name))
         if others and MANIFEST not in names:
             raise InputError(
                 f"store {self.name} is not a corpus and holds other things, such as {others[0]!r}. "
                 "Choose a new or empty folder."
             )
-        return is_new
 
-    @contextmanager
-    def _lock(self) -> Iterator[None]:
-        path = self._folder / _LOCK
-        with path.open("ab") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                # The last holder removes the file, and a lock on a removed file excludes no one.
-                held = os.path.samestat(os.fstat(lock.fileno()), path.stat())
-            except (BlockingIOError, FileNotFoundError):
-                held = False
-            if not held:
-                raise InputError(f"another ingest is writing to {self.name}. Wait for it to end.")
-            try:
-                yield
-            finally:
-                path.unlink()
+    def _in_use(self, holder: str) -> str:
+        return f"another ingest is writing to {self.name} ({holder}). Wait for it to end."
 
 
 class FolderTransaction:
@@ -136,14 +111,9 @@ class FolderTransaction:
         for files in self._files.values():
             for file in files.blocks, files.index:
                 file.flush()
-                os.fsync(file.fileno())
-        with (self._folder / _DRAFT).open("wb") as draft:
-            draft.write(manifest.to_bytes())
-            draft.flush()
-            os.fsync(draft.fileno())
-        self._sync_folder()
-        (self._folder / _DRAFT).replace(self._folder / MANIFEST)
-        self._sync_folder()
+                sync(Path(file.name))
+        sync(self._folder)
+        write_file(self._folder / MANIFEST, manifest.to_bytes(), draft=self._folder / _DRAFT)
 
     def tidy(self) -> None:
         """Remove those of our own files and blocks that the published manifest does not list."""
@@ -168,10 +138,3 @@ class FolderTransaction:
         files = BlockFiles(blocks.open("a+b", 1 << 20), index.open("a+b"))
         files.continue_after(count)
         return files
-
-    def _sync_folder(self) -> None:
-        descriptor = os.open(self._folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

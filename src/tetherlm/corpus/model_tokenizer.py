@@ -14,6 +14,7 @@ import tokenizers
 from tetherlm.corpus.documents import Pieces
 from tetherlm.corpus.tokenizers import Tokenizer
 from tetherlm.errors import InputError
+from tetherlm.files import expand_home
 
 PIECE_CHARACTERS = 1 << 14
 _OVERLAP = 256
@@ -133,7 +134,7 @@ class ModelTokenizer(Tokenizer):
 
 def _read_file(model: str, name: str) -> str | None:
     try:
-        folder = Path(model).expanduser()
+        folder = expand_home(model)
         if folder.is_dir():
             return (folder / name).read_text("utf-8")
         from huggingface_hub import hf_hub_download

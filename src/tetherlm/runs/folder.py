@@ -5,13 +5,13 @@ import os
 import re
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from tetherlm import files
 from tetherlm.errors import InputError, RunError
-from tetherlm.runs import changes, checkpoints, lock, logs, record
+from tetherlm.runs import changes, checkpoints, logs, record
 from tetherlm.runs.checkpoints import Checkpoint
 from tetherlm.runs.strict_json import as_stored
 from tetherlm.text import listed
@@ -20,10 +20,11 @@ __all__ = ["Checkpoint", "RunFolder"]
 
 MODEL = "model"
 REPORT = "report.html"
+_LOCK = ".lock"
 # All that `overwrite` may delete. Anything else in a run's folder is the user's.
 _OWN = (checkpoints.FOLDER, MODEL, REPORT, "tensorboard", "wandb", *(f"{n}.jsonl" for n in logs.NAMES))
 # A folder with only these in it counts as empty.
-_INCIDENTAL = {lock.NAME, files.partial(Path(record.NAME)).name, ".DS_Store", "lost+found"}
+_INCIDENTAL = {_LOCK, files.partial(Path(record.NAME)).name, ".DS_Store", "lost+found"}
 # The status while an old run's files are deleted: after a kill then, the folder holds no run.
 _CLEARING = "clearing"
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
@@ -43,16 +44,16 @@ class RunFolder:
         overwrite: bool,
         read_only: bool = False,
     ) -> None:
-        self._shown = Path(path).expanduser()
+        self._shown = files.expand_home(path)
         self.path = self._shown.absolute()  # A reward function may change the working directory.
         self.kind, self._overwrites = kind, overwrite
         self.read_only = read_only
         self._logs = logs.Logs(self.path)
-        self._lock: lock.FolderLock | None = None
+        self._lock = ExitStack()
         try:
             found = self._inspect()  # Before locking, so that not even a lock file enters a foreign folder.
             if not read_only:
-                self._lock = lock.FolderLock(self._shown)
+                self._lock.enter_context(files.locked(self._shown, _LOCK, self._in_use))
                 found = self._inspect()
         except OSError as error:
             self.close()
@@ -78,8 +79,7 @@ class RunFolder:
     def close(self) -> None:
         """Release the folder. Rows that were never committed are dropped."""
         self._logs.close()
-        if self._lock:
-            self._lock.release()
+        self._lock.close()
 
     def refuse_changes(self, identity: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> None:
         """Raise an `InputError` if a key differs from the stored run's. `defaults` fill its gaps."""
@@ -153,6 +153,12 @@ class RunFolder:
         if not self.read_only:
             with self._disk_errors("save the model"):
                 files.write_folder(self.path / MODEL, write)
+
+    def _in_use(self, holder: str) -> str:
+        return (
+            f"{self._shown} is in use by another run ({holder}). "
+            "Wait for it or stop it, or choose another --output-dir."
+        )
 
     def _inspect(self) -> dict[str, Any] | None:
         """The record of the run that is here, or None if the folder is free. Anything else is refused."""
