@@ -154,6 +154,7 @@ def test_a_failed_validation_leaves_no_trace(tmp_path, run):
 
 def test_overwrite_removes_only_the_runs_own_files(run, tmp_path):
     (run / "notes.txt").write_text("mine")
+    shutil.copytree(run / "model", run / "best")
     (run / "model").rename(tmp_path / "kept")
     (run / "model").symlink_to(tmp_path / "kept")
     with opened(run, overwrite=True) as folder:
@@ -262,6 +263,49 @@ def test_no_space_says_to_free_some_and_a_bug_is_not_disguised(run):
             folder.save_model(lambda _: Path("/dev/full").write_bytes(b"x"))
         with pytest.raises(ZeroDivisionError):
             folder.save_model(lambda _: 1 / 0)
+
+
+def saving(*names):
+    def write(folder):
+        for name in names:
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_text("new")
+
+    return write
+
+
+@pytest.mark.parametrize("name", ["model", "best"])
+def test_saving_again_keeps_the_users_files_and_no_stale_weights(run, name):
+    shards = ["model-00001-of-00002.safetensors", "model.safetensors.index.json"]
+    mine = ["README.md", "model.gguf", "model-q4.safetensors", "onnx/model.safetensors", "templates/mine"]
+    with opened(run) as folder:
+        folder.save_model(saving("README.md", "templates/ours", *shards), name)
+        assert not (run / name / "model.safetensors").exists()
+        (run / name / "onnx").mkdir()
+        for path in mine:
+            (run / name / path).write_text("mine")
+        folder.save_model(saving("README.md", "templates/ours", "model.safetensors"), name)
+    ours = {"templates/ours": b"new", "model.safetensors": b"new"}
+    assert contents(run / name) == dict.fromkeys(mine, b"mine") | ours
+
+
+def test_a_merged_model_beside_an_adapter_is_the_users(run):
+    with opened(run) as folder:
+        folder.save_model(saving("adapter_model.safetensors"))
+    assert contents(run / "model") == {"adapter_model.safetensors": b"new", "model.safetensors": b"weights"}
+
+
+@pytest.mark.parametrize("swapped", [False, True])
+def test_the_users_files_outlive_a_kill_while_the_model_is_replaced(run, swapped):
+    (run / "model" / "notes.txt").write_text("mine")
+    (run / "model").rename(run / ".model.replaced")
+    if swapped:
+        (run / "model").mkdir()
+        weights()(run / "model")
+    with opened(run) as folder:
+        folder.start(folder.latest_checkpoint())
+    assert contents(run / "model") == {"model.safetensors": b"weights", "notes.txt": b"mine"}
+    assert not (run / ".model.replaced").exists()
 
 
 def test_a_saved_model_is_as_readable_as_any_other_file(run):

@@ -11,18 +11,18 @@ from typing import Any, Literal, Self
 
 from tetherlm import files
 from tetherlm.errors import InputError, RunError
-from tetherlm.runs import changes, checkpoints, logs, record
+from tetherlm.runs import changes, checkpoints, logs, model_folders, record
 from tetherlm.runs.checkpoints import Checkpoint
 from tetherlm.runs.strict_json import as_stored
 from tetherlm.text import listed
 
 __all__ = ["Checkpoint", "RunFolder"]
 
-MODEL = "model"
 REPORT = "report.html"
 _LOCK = ".lock"
+_LOGS = tuple(f"{name}.jsonl" for name in logs.NAMES)
 # All that `overwrite` may delete. Anything else in a run's folder is the user's.
-_OWN = (checkpoints.FOLDER, MODEL, REPORT, "tensorboard", "wandb", *(f"{n}.jsonl" for n in logs.NAMES))
+_OWN = (checkpoints.FOLDER, *model_folders.NAMES, REPORT, "tensorboard", "wandb", *_LOGS)
 # A folder with only these in it counts as empty.
 _INCIDENTAL = {_LOCK, files.partial(Path(record.NAME)).name, ".DS_Store", "lost+found"}
 # The status while an old run's files are deleted: after a kill then, the folder holds no run.
@@ -110,6 +110,7 @@ class RunFolder:
             for leftover in list(self.path.glob(".*.partial")):
                 if leftover.name.startswith(tuple(f".{name}." for name in _OWN)):
                     files.remove(leftover)
+            model_folders.repair(self.path)
             checkpoints.clear_after(self.path, checkpoint.step if checkpoint else -1)
             self.record = self.record or {"kind": self.kind, "id": uuid.uuid4().hex}
             # The record comes before any log, since it is what marks the folder as ours.
@@ -148,11 +149,11 @@ class RunFolder:
             checkpoints.save(self.path, step, state, self._logs.marks(), write)
         self.update(checkpoint_step=step)
 
-    def save_model(self, write: Callable[[Path], object]) -> None:
-        """Replace model/ with the files that `write` puts in the folder given to it."""
+    def save_model(self, write: Callable[[Path], object], name: Literal["model", "best"] = "model") -> None:
+        """Replace that folder with the files that `write` puts in the one given to it. The user's stay."""
         if not self.read_only:
             with self._disk_errors("save the model"):
-                files.write_folder(self.path / MODEL, write)
+                model_folders.save(self.path / name, write)
 
     def _in_use(self, holder: str) -> str:
         return (
@@ -183,7 +184,7 @@ class RunFolder:
         record.write(self.path, {"kind": self.kind, "status": _CLEARING})
         for name in _OWN:
             files.remove(self.path / name)
-        files.remove(files.replaced(self.path / MODEL))
+            files.remove(files.replaced(self.path / name))
         self._must_clear = False
 
     @contextmanager
