@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -140,6 +141,63 @@ def test_losing_every_checkpoint_never_restarts_silently(run):
     with opened(run) as folder, pytest.raises(RunError, match=r"step 6.*gone.*--overwrite"):
         folder.latest_checkpoint()
     assert logged_steps(run)[-1] == 7
+
+
+def edit_record(run, **fields):
+    """Sets these fields, and removes those given as `...`."""
+    stored = json.loads((run / "run.json").read_text()) | fields
+    (run / "run.json").write_text(
+        json.dumps({name: value for name, value in stored.items() if value is not ...})
+    )
+
+
+RECORD_DAMAGE = {
+    "cut": lambda run: (run / "run.json").write_bytes((run / "run.json").read_bytes()[:60]),
+    "empty": lambda run: (run / "run.json").write_bytes(b""),
+} | {
+    f"{name} is {value}": partial(edit_record, **{name: value})
+    for name in ("format", "format_version", "kind", "identity")
+    for value in (..., None, [1])
+}
+
+
+@pytest.mark.parametrize("damage", RECORD_DAMAGE)
+def test_a_damaged_record_is_restored_from_a_checkpoint(run, damage, caplog):
+    before = json.loads((run / "run.json").read_text())
+    RECORD_DAMAGE[damage](run)
+    with pytest.raises(InputError, match="holds a grpo run"):
+        opened(run, "pretrain", overwrite=True)
+    with opened(run) as folder:
+        with pytest.raises(InputError, match=r"beta was 0\.05"):
+            folder.refuse_changes({"beta": 0.1})
+        folder.refuse_changes({"beta": 0.05})
+        folder.start(folder.latest_checkpoint(), status="running")
+    assert json.loads((run / "run.json").read_text()) == before
+    assert "run.json is damaged" in caplog.text
+
+
+@pytest.mark.parametrize("damage", RECORD_DAMAGE)
+def test_a_damaged_record_with_no_copy_gives_a_message_and_can_be_overwritten(tmp_path, damage):
+    run = shutil.copytree(VERSION_1, tmp_path / "run")
+    RECORD_DAMAGE[damage](run)
+    with pytest.raises(InputError, match=r"run\.json is damaged.*--overwrite"), opened(run) as folder:
+        folder.refuse_changes({"beta": 0.05})
+    with opened(run, overwrite=True) as folder:
+        folder.start(None)
+    assert logged_steps(run) == [] and not (run / "checkpoints").exists()
+
+
+@pytest.mark.parametrize("value", [..., None, 1.5])
+@pytest.mark.parametrize(
+    "name", ["id", "total_steps", "result", "warnings", "peak_memory", "checkpoint_step"]
+)
+def test_a_field_that_can_be_made_again_is_left_out_when_it_is_wrong(run, name, value):
+    finished = {"status": "finished", "total_steps": 6, "result": {"metrics": {"step": 6}}}
+    edit_record(run, **finished | {name: value})
+    with opened(run) as folder:
+        assert (name in folder.record) == (name == "id")
+        assert (folder.record["status"] == "finished") == (name not in finished)
+        assert folder.latest_checkpoint().step == 6
 
 
 def test_a_failed_validation_leaves_no_trace(tmp_path, run):

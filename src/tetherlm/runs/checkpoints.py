@@ -5,7 +5,8 @@ import json
 import logging
 import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from typing import Any
 from tetherlm import files
 from tetherlm.errors import RunError
 from tetherlm.runs.logs import Mark
-from tetherlm.runs.record import refuse_newer
+from tetherlm.runs.record import ESSENTIAL, refuse_newer
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +39,12 @@ class _DamagedError(Exception):
 
 
 def save(
-    run: Path, step: int, state: dict[str, Any], log_marks: dict[str, Mark], write: Callable[[Path], object]
+    run: Path,
+    step: int,
+    state: dict[str, Any],
+    log_marks: dict[str, Mark],
+    record: Mapping[str, Any],
+    write: Callable[[Path], object],
 ) -> None:
     def write_with_manifest(folder: Path) -> None:
         write(folder)
@@ -48,6 +54,7 @@ def save(
             "step": step,
             "state": state,
             "logs": log_marks,
+            "run": {name: record[name] for name in ESSENTIAL if name in record},
             "files": {path.relative_to(folder).as_posix(): _describe(path) for path in paths},
         }
         (folder / MANIFEST).write_text(json.dumps({**manifest, "crc32": _checksum(manifest)}, indent=2))
@@ -76,6 +83,17 @@ def latest(run: Path) -> Checkpoint | None:
             f"Every checkpoint in {run / FOLDER} is damaged ({'; '.join(damage)}). "
             "Restore one from a copy, or start again with --overwrite."
         )
+    return None
+
+
+def copy_of_record(run: Path) -> dict[str, Any] | None:
+    """What the newest readable manifest keeps of run.json, which is only the step in older ones.
+
+    None means that there is no such manifest, and so no sign that the folder is ours.
+    """
+    for step, path in _newest_first(run):
+        with suppress(_DamagedError, FileNotFoundError, NotADirectoryError):
+            return _read_manifest(path / MANIFEST).get("run", {}) | {"checkpoint_step": step}
     return None
 
 

@@ -1,6 +1,7 @@
 """A run's output folder, as the training loops use it."""
 
 import errno
+import logging
 import os
 import re
 import uuid
@@ -17,6 +18,8 @@ from tetherlm.runs.strict_json import as_stored
 from tetherlm.text import listed
 
 __all__ = ["Checkpoint", "RunFolder"]
+
+logger = logging.getLogger(__name__)
 
 REPORT = "report.html"
 _LOCK = ".lock"
@@ -39,7 +42,7 @@ class RunFolder:
     def __init__(
         self,
         path: str | os.PathLike[str],
-        kind: Literal["grpo", "pretrain"],
+        kind: Literal["grpo", "pretrain", "sft"],
         *,
         overwrite: bool,
         read_only: bool = False,
@@ -49,6 +52,7 @@ class RunFolder:
         self.kind, self._overwrites = kind, overwrite
         self.read_only = read_only
         self._logs = logs.Logs(self.path)
+        self._recovered = False
         self._lock = ExitStack()
         try:
             found = self._inspect()  # Before locking, so that not even a lock file enters a foreign folder.
@@ -68,7 +72,9 @@ class RunFolder:
             self.close()
             raise
         self._must_clear = found is not None and (overwrite or found.get("status") == _CLEARING)
-        self.record = None if self._must_clear else found
+        self.record = None if self._must_clear or found is None else _stopped_if_no_result(found)
+        if self._recovered and not self._must_clear and not read_only:
+            logger.warning("%s is damaged. The copy in a checkpoint is used.", self._shown / record.NAME)
 
     def __enter__(self) -> Self:
         return self
@@ -83,9 +89,16 @@ class RunFolder:
 
     def refuse_changes(self, identity: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> None:
         """Raise an `InputError` if a key differs from the stored run's. `defaults` fill its gaps."""
-        if self.record is not None:
-            stored = as_stored(dict(defaults or {})) | self.record.get("identity", {})
-            changes.refuse_changes(self._shown, stored, identity)
+        if self.record is None:
+            return
+        if "identity" not in self.record:
+            raise InputError(
+                f"{self._shown / record.NAME} is damaged: it no longer says which settings and data the run "
+                "had. Restore it from a copy to resume, or start again with --overwrite."
+            )
+        changes.refuse_changes(
+            self._shown, as_stored(dict(defaults or {})) | self.record["identity"], identity
+        )
 
     def latest_checkpoint(self) -> Checkpoint | None:
         """The newest checkpoint that verifies. None means that the run has never saved one."""
@@ -112,7 +125,7 @@ class RunFolder:
                     files.remove(leftover)
             model_folders.repair(self.path)
             checkpoints.clear_after(self.path, checkpoint.step if checkpoint else -1)
-            self.record = self.record or {"kind": self.kind, "id": uuid.uuid4().hex}
+            self.record = {"kind": self.kind, "id": uuid.uuid4().hex} | (self.record or {})
             # The record comes before any log, since it is what marks the folder as ours.
             self.update(**fields, checkpoint_step=checkpoint.step if checkpoint else None)
             self._logs.rewind(
@@ -146,7 +159,7 @@ class RunFolder:
             return
         with self._disk_errors(f"save the checkpoint of step {step}"):
             self._logs.commit(step)
-            checkpoints.save(self.path, step, state, self._logs.marks(), write)
+            checkpoints.save(self.path, step, state, self._logs.marks(), self.record or {}, write)
         self.update(checkpoint_step=step)
 
     def save_model(self, write: Callable[[Path], object], name: Literal["model", "best"] = "model") -> None:
@@ -167,17 +180,33 @@ class RunFolder:
             names = sorted({item.name for item in self.path.iterdir()} - _INCIDENTAL)
         except FileNotFoundError:
             return None
-        found = record.read(self._shown)
+        found = self._read_record()
         if found is None and names:
             raise InputError(
                 f"{self._shown} holds files that are not a tetherlm run ({listed(names, 3)}), and those are "
                 "never overwritten. Choose a new or empty --output-dir."
             )
-        if found is not None and found.get("kind") != self.kind:
+        if found is not None and found.get("kind", self.kind) != self.kind:
             raise InputError(
-                f"{self._shown} holds a {found.get('kind')} run, which {self.kind} never overwrites. "
+                f"{self._shown} holds a {found['kind']} run, which {self.kind} never overwrites. "
                 "Choose another --output-dir."
             )
+        return found
+
+    def _read_record(self) -> dict[str, Any] | None:
+        """run.json, with any essentials that it has lost taken from a checkpoint."""
+        found, damage = None, None
+        try:
+            found = record.read(self._shown)
+        except record.DamagedRecordError as error:
+            damage = error
+        if found and (found.get("status") == _CLEARING or found.keys() >= set(record.ESSENTIAL)):
+            return found
+        if (self.path / record.NAME).exists() and (copy := checkpoints.copy_of_record(self.path)) is not None:
+            self._recovered = "identity" in copy
+            return copy | (found or {})
+        if damage:
+            raise damage
         return found
 
     def _clear(self) -> None:
@@ -208,3 +237,10 @@ class RunFolder:
                 f"Could not {action} in {self._shown}: {cause}. {fix}, or move the folder to another disk, "
                 f"then run the same command {outcome}."
             ) from error
+
+
+def _stopped_if_no_result(stored: dict[str, Any]) -> dict[str, Any]:
+    """A finished run that has lost its result makes it again from its last checkpoint."""
+    metrics = stored.get("result", {}).get("metrics")
+    has_result = isinstance(metrics, dict) and metrics.get("step") is not None and "total_steps" in stored
+    return stored | {"status": "stopped"} if stored.get("status") == "finished" and not has_result else stored

@@ -7,28 +7,46 @@ from typing import Any
 from tetherlm import files
 from tetherlm.errors import InputError
 from tetherlm.runs import strict_json
+from tetherlm.text import first_line
 
 NAME = "run.json"
 FORMAT = "tetherlm-run"
 FORMAT_VERSION = 1
+# What cannot be worked out again, so that each checkpoint keeps a copy.
+ESSENTIAL = ("kind", "id", "identity")
+_FIELD_TYPES = {
+    **dict.fromkeys(("kind", "id", "status", "device", "path"), str),
+    **dict.fromkeys(("total_steps", "checkpoint_step", "peak_memory"), int),
+    **dict.fromkeys(("identity", "settings", "versions", "plan", "result"), dict),
+    "warnings": list,
+}
+
+
+class DamagedRecordError(InputError):
+    """run.json is there, but does not say what the run is."""
 
 
 def read(folder: Path) -> dict[str, Any] | None:
-    """The folder's record, or None if it has no run.json or another program's."""
+    """The folder's record, or None if it has no run.json or another program's.
+
+    A field that is null or of the wrong type is left out.
+    """
     try:
-        content = (folder / NAME).read_bytes()
+        record = json.loads((folder / NAME).read_bytes())
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
         return None
-    try:
-        record = json.loads(content)
     except (ValueError, RecursionError) as error:
-        raise InputError(
-            f"{folder / NAME} is damaged or is not tetherlm's ({error}). Repair it, or use another folder."
-        ) from None
+        raise _damaged(folder, first_line(error)) from None
     if not isinstance(record, dict) or record.get("format") != FORMAT:
         return None
-    refuse_newer(folder / NAME, record.get("format_version"), FORMAT_VERSION)
-    return record
+    if not isinstance(record.get("format_version"), int):
+        raise _damaged(folder, "it has no format_version")
+    refuse_newer(folder / NAME, record["format_version"], FORMAT_VERSION)
+    if not isinstance(record.get("kind"), str):
+        raise _damaged(folder, "it has no kind")
+    return {
+        name: value for name, value in record.items() if isinstance(value, _FIELD_TYPES.get(name, object))
+    }
 
 
 def write(folder: Path, fields: dict[str, Any]) -> dict[str, Any]:
@@ -38,9 +56,15 @@ def write(folder: Path, fields: dict[str, Any]) -> dict[str, Any]:
     return json.loads(content)
 
 
-def refuse_newer(path: Path, version: Any, known: int) -> None:
-    if not isinstance(version, int) or version > known:
+def refuse_newer(path: Path, version: int, known: int) -> None:
+    if version > known:
         raise InputError(
             f"{path} has format version {version!r}, and this tetherlm reads up to version {known}. "
             "Upgrade tetherlm."
         )
+
+
+def _damaged(folder: Path, problem: str) -> DamagedRecordError:
+    return DamagedRecordError(
+        f"{folder / NAME} is damaged or is not tetherlm's ({problem}). Repair it, or use another folder."
+    )
