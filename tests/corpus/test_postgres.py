@@ -105,6 +105,21 @@ def test_a_full_disk_leaves_the_earlier_corpus(postgres_store, sql):
     assert text_of(open_corpus(postgres_store)) == "earlier"
 
 
+@pytest.mark.parametrize("condition", ["query_canceled", "out_of_memory"])
+def test_a_refused_query_is_reported_as_that_and_not_tried_again(postgres_store, sql, caplog, condition):
+    corpus = ingest(store=postgres_store, texts=["abcd"])
+    sql(f"CREATE FUNCTION refuse() RETURNS bool AS 'BEGIN RAISE {condition}; END' LANGUAGE plpgsql")
+    sql("ALTER TABLE tetherlm_blocks RENAME TO hidden")
+    sql("CREATE VIEW tetherlm_blocks AS SELECT * FROM hidden WHERE refuse()")
+    try:
+        with pytest.raises(StoreError, match=f"PostgreSQL refused a request for .*: {condition}"):
+            corpus.verify()
+    finally:
+        sql("DROP FUNCTION refuse CASCADE; ALTER TABLE hidden RENAME TO tetherlm_blocks")
+    assert "Lost the connection" not in caplog.text
+    assert text_of(corpus) == "abcd"
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [

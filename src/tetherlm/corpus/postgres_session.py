@@ -73,11 +73,18 @@ class Session:
             reason = first_line(error)
             if self._timed_out:
                 reason = f"no answer within {ANSWER_SECONDS:g} s"
-            if isinstance(error, psycopg.OperationalError) and not isinstance(error, psycopg.errors.DiskFull):
+            if _is_lost_connection(error):
                 raise ConnectionLost(
                     f"cannot reach {self._shown}: {reason}. Check the server and the address, and try again."
                 ) from None
             raise StoreError(f"PostgreSQL refused a request for {self._shown}: {reason}.") from None
+
+
+def _is_lost_connection(error: psycopg.Error) -> bool:
+    """A cancelled query and a lack of memory are `OperationalError`s too, but the server is still there."""
+    if error.sqlstate is None:  # The error is the client's own: the server did not answer.
+        return isinstance(error, psycopg.OperationalError)
+    return error.sqlstate.startswith(("08", "57P"))  # a broken connection; a shutdown
 
 
 def _close(connection: psycopg.Connection, process: int) -> None:
