@@ -200,6 +200,44 @@ def test_a_disk_without_locks_or_syncing_warns_and_works(tmp_path, monkeypatch, 
     assert "without locks" in caplog.text
 
 
+def test_a_disk_that_refuses_to_sync_gives_a_message(tmp_path, monkeypatch):
+    def refuse(_):
+        raise OSError(errno.EPERM, "Operation not permitted")
+
+    monkeypatch.setattr("os.fsync", refuse)
+    with pytest.raises(StoreError, match=r"cannot write .*Operation not permitted"):
+        ingest(store=tmp_path, texts=["a"])
+
+
+def test_a_vocab_size_that_has_no_effect_is_pointed_out(tmp_path, caplog):
+    (tmp_path / "a.txt").write_text("a b c")
+    ingest(tmp_path / "a.txt", tmp_path / "words", tokenizer="word", vocab_size=5)
+    ingest(tmp_path / "a.txt", tmp_path / "default")
+    spool_text(tmp_path / "a.txt", vocab_size=65536)
+    assert not caplog.messages
+    ingest(tmp_path / "a.txt", tmp_path / "characters", vocab_size=5)
+    ingest(write_jsonl(tmp_path / "a.jsonl", [{"prompt": "a"}]), tmp_path / "records", vocab_size=5)
+    ingest(tmp_path / "a.txt", tmp_path / "words", append=True, vocab_size=2)
+    assert caplog.messages == [
+        "--vocab-size 5 has no effect: it is for --tokenizer word, and these are char tokens.",
+        "--vocab-size 5 has no effect: it is for --tokenizer word, and prompt records have no tokens.",
+        "--vocab-size 2 has no effect: the corpus keeps the 3 words that it already has.",
+    ]
+
+
+def test_decoding_a_batch_says_to_decode_its_rows(tmp_path):
+    corpus = ingest(store=tmp_path, texts=["abcde"])
+    [(contexts, labels)] = corpus.windows(3).in_order(3)
+    assert [corpus.decode(row) for row in contexts] == ["abc", "bcd", "cde"]
+    assert corpus.decode(labels[0]) == "d"
+    for batch in contexts, contexts[:, :1], contexts.tolist(), list(contexts):
+        with pytest.raises(InputError, match=r"a batch.*for row in batch"):
+            corpus.decode(batch)
+    for wrong in "abc", [2.5], None:
+        with pytest.raises(InputError, match="is no id"):
+            corpus.decode(wrong)
+
+
 def test_the_home_folder_of_an_unknown_user_is_a_missing_path(tmp_path):
     for use, message in [
         (lambda path: ingest(path, tmp_path), "There is no file '~no-such-user/x'"),

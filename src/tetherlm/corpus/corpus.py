@@ -19,6 +19,7 @@ from tetherlm.corpus.windows import Windows
 from tetherlm.errors import InputError, missing_extra
 from tetherlm.files import expand_home
 from tetherlm.readers.addresses import is_address, is_other_address
+from tetherlm.text import excerpt
 
 StoreName = str | os.PathLike[str]
 
@@ -107,10 +108,8 @@ class Corpus:
     def decode(self, ids: Iterable[int] | int) -> str:
         """An end token becomes the terminator, if the corpus has one. Words are joined by spaces."""
         tokenizer = self.tokenizer
-        tokens = [int(token) for token in ids] if isinstance(ids, Iterable) else [int(ids)]
-        for token in tokens:
-            if not 0 <= token < self.manifest.vocabulary_size:
-                raise InputError(f"{token} is no id: they run from 0 to {self.manifest.vocabulary_size - 1}.")
+        ids = ids.tolist() if hasattr(ids, "tolist") else ids  # arrays, tensors and their scalars
+        tokens = [self._token_id(token) for token in (ids if isinstance(ids, Iterable) else [ids])]
         runs = [(ends, list(run)) for ends, run in groupby(tokens, lambda token: token == self.end_id)]
         if self.terminator:
             return "".join(
@@ -165,6 +164,18 @@ class Corpus:
             assert self.end_id is not None
             return ModelTokenizer(self._stored_tokenizer(), self.end_id)
         return (CharTokenizer if self.kind == "char" else WordTokenizer)(json.loads(self._stored_tokenizer()))
+
+    def _token_id(self, value: Any) -> int:
+        token = value.tolist() if hasattr(value, "tolist") else value
+        if isinstance(token, list | tuple):
+            raise InputError(
+                "decode takes one sequence of ids, and this is a batch of them. "
+                "Decode each row: [corpus.decode(row) for row in batch]."
+            )
+        size = self.manifest.vocabulary_size
+        if not (isinstance(token, int | float) and 0 <= token < size and token == int(token)):
+            raise InputError(f"{excerpt(token)} is no id: they run from 0 to {size - 1}.")
+        return int(token)
 
     def _stored_tokenizer(self) -> str:
         # An append that adds to the vocabulary stores it again, so the last extent is the current one.

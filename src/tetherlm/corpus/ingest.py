@@ -27,6 +27,7 @@ from tetherlm.errors import InputError, StoreError
 
 logger = logging.getLogger(__name__)
 
+DEFAULT_VOCAB_SIZE = 65536
 _STORAGE_FAULTS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO}
 
 
@@ -72,12 +73,16 @@ def spool_text(
     *,
     tokenizer: Any = "char",
     terminator: str | None = None,
-    vocab_size: int = 65536,
+    vocab_size: int | None = None,
     encoding: str | None = None,
     on_progress: OnProgress | None = None,
 ) -> Corpus:
     """A temporary corpus of tokens, which leaves nothing behind."""
-    store, options = SpoolStore(), _TextOptions(tokenizer or "char", parse_terminator(terminator), vocab_size)
+    chosen_size = None if vocab_size == DEFAULT_VOCAB_SIZE else vocab_size
+    store, options = (
+        SpoolStore(),
+        _TextOptions(tokenizer or "char", parse_terminator(terminator), chosen_size),
+    )
     with closing(FileSource(files, encoding, on_progress)) as source, _writing(store) as draft:
         draft.add_files(source, options)
     return Corpus(store.open())
@@ -97,9 +102,14 @@ class _TextOptions:
     terminator: str | None
     vocab_size: int | None
 
+    def warn_of_idle_vocab_size(self, reason: str) -> None:
+        if self.vocab_size is not None:
+            logger.warning("--vocab-size %s has no effect: %s.", self.vocab_size, reason)
+
 
 @contextmanager
 def _writing(store: Store, append: bool = False, replace: bool = False) -> Iterator["_Draft"]:
+    publishing = False
     try:
         with store.transaction() as transaction, ExitStack() as stack:
             if transaction.exists and not (append or replace):
@@ -109,9 +119,10 @@ def _writing(store: Store, append: bool = False, replace: bool = False) -> Itera
             earlier = stack.enter_context(Corpus(store.open())) if append and transaction.exists else None
             draft = _Draft(transaction, earlier)
             yield draft
+            publishing = True
             transaction.publish(draft.manifest)
     except OSError as error:
-        if error.errno not in _STORAGE_FAULTS:
+        if error.errno not in _STORAGE_FAULTS and not publishing:
             raise  # It comes from the caller's own iterable.
         raise StoreError(
             f"cannot write {store.name}: {error.strerror}. Any earlier corpus is unchanged. Check the space "
@@ -130,6 +141,7 @@ class _Draft:
     def add_files(self, source: FileSource, options: _TextOptions) -> None:
         as_text = options.tokenizer is not None or options.terminator is not None
         if not as_text and (self._earlier.kind == "records" if self._earlier else source.holds_records()):
+            options.warn_of_idle_vocab_size("it is for --tokenizer word, and prompt records have no tokens")
             # Lines of plain text become records with one column, which must be the store's own.
             takes_lines = self._earlier is not None and "prompt" in self._earlier.records().sample(1)[0]
             self.add_records(source.records(refuse_text=not takes_lines))
@@ -182,9 +194,15 @@ class _Draft:
             tokenizer = ModelTokenizer.load(wanted)
         if isinstance(tokenizer, WordTokenizer):
             # A vocabulary that has left words out is at its limit, until the user raises that.
-            limit = len(tokenizer.vocabulary) - 2 if self.manifest.unknown_tokens else 65536
+            limit = len(tokenizer.vocabulary) - 2 if self.manifest.unknown_tokens else DEFAULT_VOCAB_SIZE
             tokenizer.limit = (
                 limit if options.vocab_size is None else whole_number("vocab_size", options.vocab_size, 1)
+            )
+            if tokenizer.limit < (words := len(tokenizer.vocabulary) - 2):
+                options.warn_of_idle_vocab_size(f"the corpus keeps the {words:,} words that it already has")
+        else:
+            options.warn_of_idle_vocab_size(
+                f"it is for --tokenizer word, and these are {tokenizer.kind} tokens"
             )
         return tokenizer
 
