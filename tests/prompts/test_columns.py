@@ -1,4 +1,5 @@
 import json
+import shlex
 
 import pytest
 from hypothesis import given, settings
@@ -48,6 +49,17 @@ def split(*records, **options):
         ({"prompt": json.dumps([USER, REPLY])}, [USER], "Hello"),
         ({"prompt": repr([USER, REPLY])}, [USER], "Hello"),
         ({"prompt": '[{"a": 1}]'}, '[{"a": 1}]', None),
+        ({"question": "q", "problem": "q", "target": 1, "gold": 1}, "q", 1),
+        ({"prompt": ["Hi"]}, [USER], None),
+        ({"messages": [{"from": "human", "value": [{"type": "text", "value": "Hi"}]}]}, [USER], None),
+        ({"prompt": [USER, REPLY], "answer": "4"}, [USER, REPLY], "4"),
+        ({"prompt": [USER, REPLY], "answer": None}, [USER, REPLY], None),
+        ({"prompt": [USER, REPLY]}, [USER], "Hello"),
+        ({"messages": [USER, REPLY], "label": True}, [USER], "Hello"),
+        ({"prompt": "q", "completion": "a", "label": "TRUE"}, "q", "a"),
+        ({"question": "Is it?", "label": True}, "Is it?", True),
+        ({"messages": [USER, REPLY], "label": "greeting"}, [USER], "greeting"),
+        ({"problem": "q", "solution": "So \\boxed{7}, in 2 steps."}, "q", "So \\boxed{7}, in 2 steps."),
     ],
 )
 def test_usual_shapes_need_no_flags(record, prompt, answer):
@@ -67,6 +79,48 @@ def test_tool_calls_stay_in_a_conversation():
     call = {"role": "assistant", "tool_calls": [{"name": "add"}]}
     result = {"role": "tool", "name": "add", "content": "3"}
     assert split({"messages": [USER, call, result]})[0] == [USER, {**call, "content": ""}, result]
+
+
+@pytest.mark.parametrize("encode", [json.dumps, lambda call: [call | {"arguments": '{"a": 1}'}]])
+def test_sharegpts_calls_and_observations_become_tool_turns(encode):
+    call = {"name": "double", "arguments": {"a": 1}}
+    turns = [("human", "Hi"), ("function_call", encode(call)), ("observation", "2"), ("gpt", "It is 2")]
+    prompt, columns = split({"conversations": [{"from": role, "value": value} for role, value in turns]})
+    assert prompt == [
+        USER,
+        {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": call}]},
+        {"role": "tool", "content": "2"},
+    ]
+    assert columns["answer"] == "It is 2"
+
+
+def test_replies_that_make_poor_answers_are_pointed_out(caplog):
+    split({"messages": [USER, REPLY], "label": False})
+    split({"messages": [USER, {"role": "assistant", "tool_calls": [{"name": "add"}]}]})
+    assert "'label' marks some replies as bad" in caplog.text and "calls tools" in caplog.text
+
+
+def test_a_label_is_the_answer_when_the_reply_that_it_judges_is_in_the_prompt():
+    record = {"question": "q", "response": "a", "label": False}
+    assert split(record, prompt_template="Is {response} right for {question}?")[1]["answer"] is False
+
+
+def test_columns_that_were_equal_may_not_differ_later():
+    columns = Columns(
+        [("line 1", {"problem": "a", "question": "a"})], TaskOptions(prompts="f", reward="exact")
+    )
+    with pytest.raises(InputError, match=r"line 900: 'problem' and 'question' .* differ.*--prompt-column"):
+        columns.split("line 900", {"problem": "b", "question": "c"})
+
+
+def test_names_reach_into_lists():
+    record = {"turns": ["a", "b"], "Cases": [{"input": 1}, {"input": 2}], "Story (en)": "s"}
+    template = r"{turns[0]} {turns.1} {cases[-1].input} {cases.input} {Story (en)} \sqrt{x[1]}"
+    assert split(record, prompt_template=template)[0] == r"a b 2 [1, 2] s \sqrt{x[1]}"
+    prompt, columns = split(record, prompt_column="turns[1]", answer_column="cases[0].input")
+    assert (prompt, columns["answer"]) == ("b", 1)
+    with pytest.raises(InputError, match=r"line 2: this row has no column 'turns\[1\]'"):
+        split(record, {"turns": ["a"]}, prompt_template="{turns[1]}")
 
 
 def test_flags_name_nested_or_dotted_columns_in_any_case():
@@ -89,9 +143,99 @@ def test_a_template_fills_columns_and_leaves_other_braces():
     assert columns["Question"] == "{meta.n}"
 
 
-def test_a_column_that_the_model_will_not_see_is_pointed_out(caplog):
-    split({"question": "Who?", "context": "A story"})
-    assert "will not see column 'context'" in caplog.text
+@pytest.mark.parametrize(
+    ("records", "options", "named", "whole_prompt"),
+    [
+        (
+            [{"Story": "Ann has 4 pears.", "Question": "How many?"}],
+            {},
+            "'Story'",
+            "Ann has 4 pears.\nHow many?",
+        ),
+        ([{"question": "Who?", "context": "A story"}], {}, "'context'", "Who?\nA story"),
+        (
+            [{"文章": "安有四个梨和两个苹果。", "question": "几个？"}],
+            {},
+            "'文章'",
+            "安有四个梨和两个苹果。\n几个？",
+        ),
+        (
+            [{"instruction": "Add", "cases": [{"input": "1 2", "output": "3"}]}],
+            {},
+            "'cases.input'",
+            "Add\n1 2",
+        ),
+        ([{"question": "Pick", "choices": {"text": ["a", "b"]}}], {}, "'choices.text'", "Pick\na\nb"),
+        (
+            [{"question": "Pick", "choices": {"A": "x", "B": "y"}}],
+            {},
+            "'choices.A', 'choices.B'",
+            "Pick\nx\ny",
+        ),
+        (
+            [{"question": "Sum", "nums": [1]}, {"question": "Sum", "nums": [2, 3]}],
+            {},
+            "'nums'",
+            "Sum\n[2, 3]",
+        ),
+        (
+            [{"question": {"stem": "Pick", "choices": [{"text": "x", "label": "A"}, {"text": "y"}]}}],
+            {"prompt_column": "question.stem"},
+            "'question.choices.text'",
+            "Pick\nx\ny",
+        ),
+    ],
+)
+def test_unseen_text_is_named_with_a_template_that_shows_it(caplog, records, options, named, whole_prompt):
+    split(*records, **options)
+    [warning] = caplog.messages
+    assert f"will not see column {named}." in warning
+    [template] = shlex.split(warning.partition("--prompt-template ")[2].removesuffix("."))
+    assert split(*records, prompt_template=template.replace("\\n", "\n"))[0] == whole_prompt
+    assert caplog.messages == [warning]
+
+
+def test_unseen_text_beside_messages_belongs_in_them(caplog):
+    split({"messages": [USER], "system": "Be brief"})
+    assert caplog.messages == [
+        "The model will not see column 'system'. If that text is part of the problem, add it to the messages."
+    ]
+
+
+@pytest.mark.parametrize(
+    "beside",
+    [
+        {
+            "id": "test/algebra/7.json",
+            "subject": "Counting & Probability",
+            "level": 2,
+            "at": "2024-01-02 10:00",
+        },
+        {
+            "answer": "4",
+            "solution": "She has two and two.",
+            "meta": {"worked_solution": "Two and two is four."},
+        },
+        {"extra": {"question": "How many pears has Ann?"}, "notes": "", "history": []},
+        {"answer": "Four.", "text": "### Question:\nHow many pears has Ann?\n### Response:\nFour."},
+        {"chosen": [{"role": "user", "content": "How many pears has Ann?"}, REPLY]},
+        {"tools": [{"name": "add", "description": "Adds two numbers and returns their sum."}]},
+        {"environment": "the orchard with pears"},
+    ],
+)
+def test_labels_answers_and_copies_of_the_prompt_get_no_warning(caplog, beside):
+    split({"prompt": "How many pears has Ann?", **beside})
+    assert not caplog.messages
+
+
+def test_values_that_many_rows_share_are_categories(caplog):
+    split(
+        *(
+            {"prompt": f"q{row}", "topic": f"number theory {row % 2}", "tags": [row % 3 + 70]}
+            for row in range(20)
+        )
+    )
+    assert not caplog.messages
 
 
 @pytest.mark.parametrize(
@@ -119,7 +263,21 @@ def test_a_column_that_the_model_will_not_see_is_pointed_out(caplog):
         ({"prompt": [REPLY]}, {}, "line 1: the prompt is empty"),
         ({"prompt": [SYSTEM, {"role": "user", "content": ""}]}, {}, "line 1: the prompt is empty"),
         ({"prompt": {"0": "a"}}, {}, "neither text nor chat messages"),
-        ({"prompt": ["a"]}, {}, "line 1: message 1 is 'a'"),
+        ({"prompt": [REPLY], "answer": 1}, {}, "line 1: the prompt is empty"),
+        ({"prompt": [USER, "a"]}, {}, "line 1: message 2 is 'a'"),
+        ({"prompt": ["a", "b"]}, {}, r"list of 2 strings.*--prompt-column 'prompt\[0\]'"),
+        ({"turns": ["a"]}, {"prompt_template": "{turns[1]}"}, r"names 'turns\[1\]'"),
+        ({"turns": ["a"], "q": "b"}, {"prompt_template": "{q} {turn[0]}"}, "Did you mean 'turns'"),
+        (
+            {"prompt": [USER, {"from": "function_call", "value": "add(1)"}]},
+            {},
+            "message 2 is a function call",
+        ),
+        (
+            {"prompt": [{"role": "user", "content": [{"type": "image", "value": "a.png"}]}]},
+            {},
+            "only be text",
+        ),
         ({"prompt": [USER, {"role": "narrator", "content": "a"}]}, {}, "message 2 has the role 'narrator'"),
         ({"prompt": [{"role": "user", "content": [{"type": "image"}]}]}, {}, "can only be text"),
         ({"prompt": '[{"role": "user" "content": "a"}]'}, {}, "looks like chat messages"),

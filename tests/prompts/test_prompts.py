@@ -170,6 +170,23 @@ def test_no_heavy_library_is_imported():
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
 
 
+@pytest.mark.parametrize(
+    "name", ["gsm8k_test.jsonl", "math500.jsonl", "chat_messages.jsonl", "verl_gsm8k_test.parquet"]
+)
+def test_ordinary_data_gets_no_warning(public_data, caplog, name):
+    load(public_data / name)
+    assert not [entry.message for entry in caplog.records if entry.levelno >= logging.WARNING]
+
+
+def test_what_becomes_of_a_final_assistant_turn_is_said(caplog):
+    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "<think>"}]
+    with caplog.at_level(logging.INFO):
+        load([{"prompt": turns, "answer": 1}])
+        load([{"messages": turns, "answer": 1}])
+    assert "'prompt', whose final assistant turn the model continues;" in caplog.messages[0]
+    assert "'messages' without its final assistant turn;" in caplog.messages[1]
+
+
 def test_gsm8k_needs_no_flags(public_data):
     path = public_data / "gsm8k_train.jsonl"
     expected = [json.loads(line) for line in path.read_bytes().splitlines()]

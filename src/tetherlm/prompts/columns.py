@@ -1,220 +1,203 @@
 """Which columns of a record are the prompt and the answer, and what they hold."""
 
-import difflib
 import logging
-import re
-from collections.abc import Iterable, Sequence
+import shlex
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from tetherlm.errors import InputError
+from tetherlm.prompts.lookup import MISSING, Column, Sample, as_text, dotted, name_of, shown, value_at
+from tetherlm.prompts.template import Template, names_in
+from tetherlm.prompts.unseen import Row, unseen_text
 from tetherlm.readers.messages import Message, messages_in_text, read_messages
-from tetherlm.readers.names import ANSWER_NAMES, PROMPT_NAMES, fold
+from tetherlm.readers.names import ANSWER_NAMES, PROMPT_NAMES, REPLY_NAMES, fold
 from tetherlm.readers.records import Record
 from tetherlm.settings import TaskOptions, flag
-from tetherlm.text import excerpt, listed
+from tetherlm.text import excerpt, listed, shorten
 
 logger = logging.getLogger(__name__)
 
-Column = tuple[str, ...]  # the keys that lead to a value, one for each level of nesting
-
-_TEMPLATE_FIELD = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
 _ALPACA_INPUTS = ("input", "context")
-_USUALLY_IN_THE_PROMPT = (*_ALPACA_INPUTS, "system", "system_prompt", "history", "choices", "options")
-_MISSING = object()
 
 
 def named_columns(options: TaskOptions) -> list[str]:
     """The columns that the settings name."""
-    fields = _TEMPLATE_FIELD.findall(options.prompt_template or "")
-    return [name for name in (options.prompt_column, options.answer_column, *fields) if name]
+    names = [options.prompt_column, options.answer_column, *names_in(options.prompt_template or "")]
+    return [dotted(name) for name in names if name]
 
 
 class Columns:
     """The choice of columns, made once from the first records and then applied to each."""
 
-    def __init__(self, sample: Sequence[tuple[str, Record]], options: TaskOptions) -> None:
-        self._first_location = sample[0][0]
-        self._present = _columns_in(record for _, record in sample)
-        self._template = options.prompt_template
-        self._fields: dict[str, Column] = {}
+    def __init__(self, located: Sequence[tuple[str, Record]], options: TaskOptions) -> None:
+        self._sample = sample = Sample(located)
+        self._template: Template | None = None
         self._prompt: Column = ()
         self._input: Column = ()
-        if self._template is not None:
-            self._fields = self._template_fields(self._template, options)
+        # Columns that were passed over because they equal the chosen one, each with that one and its role.
+        self._copies: dict[Column, tuple[Column, str]] = {}
+        answer = () if options.answer_column is None else sample.named(options.answer_column, "answer_column")
+        if options.prompt_template is not None:
+            if options.prompt_column is not None:
+                raise InputError("prompt_template and prompt_column both say what the prompt is. Keep one.")
+            self._template = Template(options.prompt_template, sample)
         elif options.prompt_column is not None:
-            self._prompt = self._named(options.prompt_column, "prompt_column")
+            self._prompt = sample.named(options.prompt_column, "prompt_column")
         else:
-            self._prompt, self._input = self._usual_prompt(options)
-        self._answer = (
-            self._usual(ANSWER_NAMES, "answer", taken=self._prompt)
-            if options.answer_column is None
-            else self._named(options.answer_column, "answer_column")
-        )
+            self._prompt, self._input = self._usual_prompt(answer)
+        self._replies = [reply for row in located if (reply := _final_reply(self._whole_prompt(*row)))]
+        self._answer = answer or self._usual_answer()
+        # As in TRL, a `prompt` may end in the start of the reply. A conversation ends in a whole one.
+        self._continues_reply = bool(self._answer) and fold(name_of(self._prompt[-1:])) == "prompt"
         self._own_key = self._prompt[0] if len(self._prompt) == 1 else None
+        if not self._answer and any(reply.get("tool_calls") for reply in self._replies):
+            logger.warning("A final assistant turn calls tools. Only its text becomes the answer.")
+        if not self._template:
+            self._warn_of_unseen_text(located)
 
     def describe(self, has_answers: bool) -> str:
-        prompt = " and ".join(map(_shown, filter(None, [self._prompt, self._input])))
-        prompt = f"the template {excerpt(self._template)}" if self._template else f"column {prompt}"
-        if self._answer:
-            return f"the prompt is {prompt}; the answer is column {_shown(self._answer)}"
-        answer = "the answer is the final assistant turn" if has_answers else "there is no answer column"
-        return f"the prompt is {prompt}; {answer}"
+        prompt = "column " + " and ".join(map(shown, filter(None, [self._prompt, self._input])))
+        if self._template:
+            prompt = f"the template {excerpt(self._template.text)}"
+        if not self._answer:
+            answer = "the answer is the final assistant turn" if has_answers else "there is no answer column"
+            return f"the prompt is {prompt}; {answer}"
+        if self._replies and self._continues_reply:
+            prompt += ", whose final assistant turn the model continues"
+        elif self._replies:
+            prompt += " without its final assistant turn"
+        return f"the prompt is {prompt}; the answer is column {shown(self._answer)}"
 
     def split(self, location: str, record: Record) -> tuple[str | list[Message], Record]:
         """The record's prompt, and its other columns with "answer" among them if it has one."""
+        self._refuse_unequal_copies(location, record)
         columns = {name.strip(): value for name, value in record.items() if name != self._own_key}
-        prompt, answer = self._prompt_value(location, record), None
+        prompt, answer = self._whole_prompt(location, record), None
         if isinstance(prompt, list):
-            prompt = read_messages(prompt, location)
-            if prompt and prompt[-1]["role"] == "assistant":
-                answer = prompt.pop()["content"]
-            spoken = [turn for turn in prompt if turn["role"] != "system"] or prompt
+            reply = _final_reply(prompt)
+            asking = prompt[:-1] if reply else prompt
+            if reply and not self._continues_reply:
+                prompt, answer = asking, reply["content"]
+            spoken = [turn for turn in asking if turn["role"] != "system"] or asking
             empty = not any(turn["content"].strip() for turn in spoken)
         else:
             empty = not prompt.strip()
         if empty:
             raise InputError(f"{location}: the prompt is empty. Fill it in, or remove the row.")
         if self._answer:
-            given = _value(record, self._answer)
-            columns["answer"] = answer if given is None or given is _MISSING else given
+            given = value_at(record, self._answer)
+            columns["answer"] = answer if given is None or given is MISSING else given
         elif answer is not None:
             columns.setdefault("answer", answer)
         return prompt, columns
 
-    def _prompt_value(self, location: str, record: Record) -> str | list[Any]:
-        if self._template is not None:
-            return self._fill_template(self._template, location, record)
-        value = _value(record, self._prompt)
+    def _whole_prompt(self, location: str, record: Record) -> str | list[Message]:
+        if self._template:
+            return self._template.fill(location, record)
+        value = value_at(record, self._prompt)
         if isinstance(value, list):
-            return value
-        text = _as_text(value, self._prompt, location, record)
-        if self._input and (extra := _value(record, self._input)) is not _MISSING:
-            extra = _as_text(extra, self._input, location, record)
+            return self._conversation(value, location)
+        text = as_text(value, self._prompt, location, record)
+        if self._input and (extra := value_at(record, self._input)) is not MISSING:
+            extra = as_text(extra, self._input, location, record)
             return f"{text}\n{extra}" if text.strip() and extra.strip() else text or extra
-        return (messages_in_text(text, location) if "[" in text else None) or text
+        turns = messages_in_text(text, location) if "[" in text else None
+        return self._conversation(turns, location) if isinstance(turns, list) and turns else text
 
-    def _fill_template(self, template: str, location: str, record: Record) -> str:
-        texts = {}
-        for name, column in self._fields.items():
-            value = _value(record, column)
-            texts[name] = (
-                str(value) if isinstance(value, list | bool) else _as_text(value, column, location, record)
-            )
-        if not any(text.strip() for text in texts.values()):
-            return ""
-        return _TEMPLATE_FIELD.sub(
-            lambda field: texts.get(field[1], field[0]) if field[1] is not None else field[0][0], template
+    def _conversation(self, turns: list[Any], location: str) -> list[Message]:
+        if not turns or not all(isinstance(turn, str) for turn in turns):
+            return read_messages(turns, location)
+        if len(turns) == 1:
+            return [{"role": "user", "content": turns[0]}]
+        first, second = (name_of((*self._prompt, index)) for index in (0, 1))
+        raise InputError(
+            f"{location}: column {shown(self._prompt)} is a list of {len(turns)} strings, which does not say "
+            f"who speaks. Take one with --prompt-column '{first}', join them with --prompt-template "
+            f'\'{{{first}}}\\n{{{second}}}\', or write each as {{"role": "user", "content": "..."}}.'
         )
 
-    def _template_fields(self, template: str, options: TaskOptions) -> dict[str, Column]:
-        if options.prompt_column is not None:
-            raise InputError("prompt_template and prompt_column both say what the prompt is. Keep one.")
-        # Braces around anything but a name, as in \boxed{} or {"key": 1}, are text.
-        names = [name for name in _TEMPLATE_FIELD.findall(template) if re.fullmatch(r"\w[\w .-]*", name)]
-        if not names:
-            raise InputError(
-                f"prompt_template ({flag('prompt_template')}) is {excerpt(template)}, which names no column. "
-                f"Put one in braces; the columns are {self._listed()}."
-            )
-        return {name: self._named(name, "prompt_template") for name in names}
-
-    def _usual_prompt(self, options: TaskOptions) -> tuple[Column, Column]:
-        answer = self._named(options.answer_column, "answer_column") if options.answer_column else ()
-        prompt = self._usual(PROMPT_NAMES, "prompt", taken=answer)
+    def _usual_prompt(self, answer: Column) -> tuple[Column, Column]:
+        """The prompt's column, and in Alpaca's layout the input that goes with the instruction."""
+        prompt = self._usual(PROMPT_NAMES, "prompt", taken=[answer])
         if not prompt:
             raise InputError(
-                f"{self._first_location}: no column has a usual name for a prompt, such as 'prompt' "
-                f"or 'question'. The columns are {self._listed()}. Choose one with {flag('prompt_column')}."
+                f"{self._sample.location}: no column has a usual name for a prompt, such as 'prompt' or "
+                f"'question'. The columns are {self._sample.listed()}. Choose one with --prompt-column."
             )
-        others = [
-            column
-            for column in self._present
-            if column not in (prompt, answer) and fold(".".join(column)) in _USUALLY_IN_THE_PROMPT
-        ]
-        inputs = [column for column in others if fold(column[0]) in _ALPACA_INPUTS]
-        alpaca_input = inputs[0] if inputs and fold(prompt[0]) == "instruction" else ()
-        if left_out := [_shown(column) for column in others if column != alpaca_input]:
-            logger.warning(
-                "The model will not see column %s. To show it, build the prompt with %s.",
-                " or ".join(left_out),
-                flag("prompt_template"),
-            )
-        return prompt, alpaca_input
+        inputs = (
+            self._called(_ALPACA_INPUTS, taken=[answer]) if fold(name_of(prompt)) == "instruction" else []
+        )
+        return prompt, inputs[0] if inputs else ()
 
-    def _usual(self, groups: Iterable[Sequence[str]], what: str, taken: Column) -> Column:
-        free = {column: fold(".".join(column)) for column in self._present if column != taken}
+    def _usual_answer(self) -> Column:
+        taken = [self._prompt]
+        in_template = self._template.fields.values() if self._template else ()
+        if self._replies or self._called(REPLY_NAMES, taken=[*taken, *in_template]):
+            for label in self._called(["label"], taken):
+                verdicts = {str(value).lower() for value in self._sample.values(label)} - {"none", ""}
+                if verdicts and verdicts <= {"true", "false"}:  # It judges the reply, as in KTO's data.
+                    taken.append(label)
+                    if "false" in verdicts:
+                        logger.warning(
+                            "Column %s marks some replies as bad, but every row is used. Remove those rows "
+                            "if their replies should not count as answers.",
+                            shown(label),
+                        )
+        return self._usual(ANSWER_NAMES, "answer", taken)
+
+    def _usual(self, groups: Iterable[Sequence[str]], role: str, taken: Collection[Column]) -> Column:
         for names in groups:
-            found = [column for column, name in free.items() if name in names]
-            if len(found) > 1:
+            if not (found := self._called(names, taken)):
+                continue
+            # By name, so that the choice does not depend on the order in which the columns were saved.
+            chosen, *others = sorted(found, key=name_of)
+            if any(self._sample.values(other) != self._sample.values(chosen) for other in others):
                 raise InputError(
-                    f"{self._first_location}: the {what} could be {' or '.join(map(_shown, found))}. "
-                    f"The columns are {self._listed()}. Choose one with {flag(f'{what}_column')}."
+                    f"{self._sample.location}: the {role} could be {' or '.join(map(shown, found))}. "
+                    f"The columns are {self._sample.listed()}. Choose one with {flag(f'{role}_column')}."
                 )
-            if found:
-                return found[0]
+            self._copies |= dict.fromkeys(others, (chosen, role))
+            return chosen
         return ()
 
-    def _named(self, name: str, setting: str) -> Column:
-        by_name = {".".join(column): column for column in self._present}
-        found = (
-            [by_name[name]]
-            if name in by_name
-            else [by_name[key] for key in by_name if fold(key) == fold(name)]
+    def _called(self, names: Sequence[str], taken: Collection[Column]) -> list[Column]:
+        columns = self._sample.columns.items()
+        return [column for column, name in columns if fold(name) in names and column not in taken]
+
+    def _refuse_unequal_copies(self, location: str, record: Record) -> None:
+        for copy, (chosen, role) in self._copies.items():
+            if value_at(record, copy) not in (MISSING, None, value_at(record, chosen)):
+                raise InputError(
+                    f"{location}: {shown(chosen)} and {shown(copy)} are equal in the first rows but differ "
+                    f"here, so the {role} could be either. Choose one with {flag(f'{role}_column')}."
+                )
+
+    def _warn_of_unseen_text(self, located: Sequence[tuple[str, Record]]) -> None:
+        rows, is_chat = [], False
+        for location, record in located:
+            prompt, columns = self.split(location, record)
+            if isinstance(prompt, list):
+                prompt, is_chat = "\n".join(turn["content"] for turn in prompt), True
+            rows.append(Row(record, prompt, str(columns.get("answer") or "").strip()))
+        seen = [column for column in (self._prompt, self._input) if column]
+        unseen = unseen_text(rows, used=[*seen, *filter(None, [self._answer])])
+        if not unseen:
+            return
+        fields = self._in_order([*seen, *(field for fields in unseen.values() for field in fields)])
+        template = "\\n".join(f"{{{name_of(field)}}}" for field in fields)
+        logger.warning(
+            "The model will not see column %s. If that text is part of the problem, %s.",
+            listed([name_of(column) for column in unseen], 8),
+            "add it to the messages"
+            if is_chat
+            else f"pass --prompt-template {shlex.quote(shorten(template, 500))}",
         )
-        if len(found) == 1:
-            return found[0]
-        close = difflib.get_close_matches(name, by_name, n=1)
-        fix = " Write {{ and }} for plain braces." if setting == "prompt_template" else ""
-        raise InputError(
-            f"{self._first_location}: {setting} ({flag(setting)}) names {name!r}, but the columns are "
-            f"{self._listed()}.{f' Did you mean {excerpt(close[0])}?' if close else fix}"
-        )
 
-    def _listed(self) -> str:
-        parents = {column[:-1] for column in self._present}
-        return listed([".".join(column) for column in self._present if column not in parents])
+    def _in_order(self, fields: list[Column]) -> list[Column]:
+        """As the records have them, so that a story comes before its question."""
+        places = {column: place for place, column in enumerate(self._sample.columns)}
+        return sorted(fields, key=lambda field: [places.get(field[: n + 1], 0) for n in range(len(field))])
 
 
-def _columns_in(records: Iterable[Record]) -> list[Column]:
-    found: dict[Column, None] = {}
-
-    def visit(fields: Record, parent: Column) -> None:
-        for name, value in fields.items():
-            found[(*parent, name)] = None
-            if isinstance(value, dict):
-                visit(value, (*parent, name))
-
-    for record in records:
-        visit(record, ())
-    return list(found)
-
-
-def _value(record: Record, column: Column) -> Any:
-    value: Any = record
-    for key in column:
-        if not isinstance(value, dict):
-            return _MISSING
-        if key not in value:  # This row may spell the name differently from the first ones.
-            key = next((name for name in value if fold(name) == fold(key)), key)
-        value = value.get(key, _MISSING)
-    return value
-
-
-def _as_text(value: Any, column: Column, location: str, record: Record) -> str:
-    if type(value) in (str, int, float):
-        return str(value)
-    if value is None:
-        return ""
-    if value is _MISSING:
-        raise InputError(
-            f"{location}: this row has no column {_shown(column)}, only {listed(list(record))}. "
-            "Add it, or remove the row."
-        )
-    raise InputError(
-        f"{location}: column {_shown(column)} holds {excerpt(value)}: neither text nor chat messages. "
-        "Give one record a prompt, and name a nested field with dots: --prompt-column task.text."
-    )
-
-
-def _shown(column: Column) -> str:
-    return excerpt(".".join(column))
+def _final_reply(prompt: str | list[Message]) -> Message | None:
+    return prompt[-1] if isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant" else None

@@ -6,11 +6,12 @@ PROMPT_NAMES = (
     ("prompts", "messages", "conversations", "conversation", "question", "problem", "instruction", "query"),
     ("questions", "input", "inputs", "text"),
 )
+REPLY_NAMES = ("output", "response", "completion")
 ANSWER_NAMES = (
     ("answer",),
     ("ground_truth", "reward_model.ground_truth", "final_answer", "expected_answer", "correct_answer"),
     ("answers", "solution", "target", "targets", "expected", "gold", "label", "reference"),
-    ("output", "response", "completion"),
+    REPLY_NAMES,
 )
 ANY_PROMPT_NAME = frozenset(name for group in PROMPT_NAMES for name in group)
 ANY_ANSWER_NAME = frozenset(name for group in ANSWER_NAMES for name in group)
