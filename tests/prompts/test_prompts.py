@@ -142,6 +142,7 @@ def test_the_quick_check_reads_nothing(tmp_path):
     for source, message in [
         ("openai/gsm8k", "Hub"),
         (tmp_path, "not a corpus store"),
+        ("~no-such-user/x", "There is no file"),
         (None, "holds no rows"),
     ]:
         with pytest.raises(InputError, match=message):
@@ -167,6 +168,23 @@ def test_no_heavy_library_is_imported():
     script = "import sys, tetherlm.prompts.prompt_set; "
     script += "print({'torch', 'pyarrow', 'datasets'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize(
+    "name", ["gsm8k_test.jsonl", "math500.jsonl", "chat_messages.jsonl", "verl_gsm8k_test.parquet"]
+)
+def test_ordinary_data_gets_no_warning(public_data, caplog, name):
+    load(public_data / name)
+    assert not [entry.message for entry in caplog.records if entry.levelno >= logging.WARNING]
+
+
+def test_what_becomes_of_a_final_assistant_turn_is_said(caplog):
+    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "<think>"}]
+    with caplog.at_level(logging.INFO):
+        load([{"prompt": turns, "answer": 1}])
+        load([{"messages": turns, "answer": 1}])
+    assert "'prompt', whose final assistant turn the model continues;" in caplog.messages[0]
+    assert "'messages' without its final assistant turn;" in caplog.messages[1]
 
 
 def test_gsm8k_needs_no_flags(public_data):

@@ -4,6 +4,8 @@ import decimal
 import gzip
 import io
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pyarrow
@@ -52,6 +54,35 @@ def test_parquets_own_types_become_text(tmp_path):
     assert located(tmp_path, parquet([row])) == [
         ("row 1", {"day": "2024-01-02", "price": "1.50", "raw": "é"})
     ]
+
+
+def test_parquets_nanoseconds_are_read_without_pandas(tmp_path):
+    moment = pyarrow.timestamp("ns", "+01:00")
+    columns = {
+        "at": pyarrow.array([1_000_000_001], moment),
+        "log": pyarrow.array([[{"at": -1}]], pyarrow.list_(pyarrow.struct({"at": moment}))),
+        "named": pyarrow.array([[("start", 1)]], pyarrow.map_(pyarrow.string(), pyarrow.time64("ns"))),
+        "took": pyarrow.array([2_000_000_005], pyarrow.duration("ns")),
+    }
+    pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "data")
+    # pyarrow looks for pandas only once, so hiding it takes a new process.
+    script = """
+import json, sys
+class NoPandas:
+    def find_spec(self, name, *rest):
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
+sys.meta_path.insert(0, NoPandas())
+from tetherlm.readers import open_input
+with open_input(sys.argv[1]) as opened:
+    print(json.dumps(next(opened.records())[1]))
+"""
+    assert json.loads(subprocess.check_output([sys.executable, "-c", script, tmp_path / "data"])) == {
+        "at": "1970-01-01T01:00:01.000000001+01:00",
+        "log": [{"at": "1970-01-01T00:59:59.999999999+01:00"}],
+        "named": [["start", "00:00:00.000000001"]],
+        "took": "0:00:02.000000005",
+    }
 
 
 def test_parquet_is_refused_when_cut_short_or_wanted_as_text(tmp_path):
@@ -177,14 +208,10 @@ def test_a_config_is_read_however_it_was_saved(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("kl = k3-loss", "line 2: 'kl = k3-loss' is not valid TOML.*text in quotes"),
-        ("kl = “k3-loss”", "line 2.*straight quotation marks"),
-        ("overwrite = True", "line 2.*lower case"),
-        ("beta = 0,1", "line 2.*like 0.5"),
-        ('prompts = "C:\\data"', "line 2.*single quotes"),
-        ("seed = 2", "line 2.*set twice"),
-        ("a = " + "[" * 5000, "64 levels"),
-        ("a." * 5000 + "a = 1", "64 levels"),
+        ("kl = k3-loss", "not valid TOML: Invalid value .at line 2.*straight quotation marks"),
+        ("overwrite = True", "line 2.*overwrite = true"),
+        ("seed = 2", "line 2.*each setting once"),
+        ("a = " + "[" * 5000, "not valid TOML"),
         ("#" * 2**20, "over 1 MiB"),
     ],
     ids=lambda value: value[:20],
@@ -195,7 +222,7 @@ def test_a_bad_config_line_is_named_with_its_fix(tmp_path, line, message):
 
 
 def test_a_config_in_another_encoding_is_refused(tmp_path):
-    with pytest.raises(InputError, match=r"line 1.*cp1252.*Save the file as UTF-8"):
+    with pytest.raises(InputError, match=r"line 1.*not UTF-8 text. Save the file as UTF-8"):
         read_toml(save(tmp_path, 'system_prompt = "Réponds vite"\n'.encode("cp1252")))
 
 

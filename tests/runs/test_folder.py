@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -142,6 +143,63 @@ def test_losing_every_checkpoint_never_restarts_silently(run):
     assert logged_steps(run)[-1] == 7
 
 
+def edit_record(run, **fields):
+    """Sets these fields, and removes those given as `...`."""
+    stored = json.loads((run / "run.json").read_text()) | fields
+    (run / "run.json").write_text(
+        json.dumps({name: value for name, value in stored.items() if value is not ...})
+    )
+
+
+RECORD_DAMAGE = {
+    "cut": lambda run: (run / "run.json").write_bytes((run / "run.json").read_bytes()[:60]),
+    "empty": lambda run: (run / "run.json").write_bytes(b""),
+} | {
+    f"{name} is {value}": partial(edit_record, **{name: value})
+    for name in ("format", "format_version", "kind", "identity")
+    for value in (..., None, [1])
+}
+
+
+@pytest.mark.parametrize("damage", RECORD_DAMAGE)
+def test_a_damaged_record_is_restored_from_a_checkpoint(run, damage, caplog):
+    before = json.loads((run / "run.json").read_text())
+    RECORD_DAMAGE[damage](run)
+    with pytest.raises(InputError, match="holds a grpo run"):
+        opened(run, "pretrain", overwrite=True)
+    with opened(run) as folder:
+        with pytest.raises(InputError, match=r"beta was 0\.05"):
+            folder.refuse_changes({"beta": 0.1})
+        folder.refuse_changes({"beta": 0.05})
+        folder.start(folder.latest_checkpoint(), status="running")
+    assert json.loads((run / "run.json").read_text()) == before
+    assert "run.json is damaged" in caplog.text
+
+
+@pytest.mark.parametrize("damage", RECORD_DAMAGE)
+def test_a_damaged_record_with_no_copy_gives_a_message_and_can_be_overwritten(tmp_path, damage):
+    run = shutil.copytree(VERSION_1, tmp_path / "run")
+    RECORD_DAMAGE[damage](run)
+    with pytest.raises(InputError, match=r"run\.json is damaged.*--overwrite"), opened(run) as folder:
+        folder.refuse_changes({"beta": 0.05})
+    with opened(run, overwrite=True) as folder:
+        folder.start(None)
+    assert logged_steps(run) == [] and not (run / "checkpoints").exists()
+
+
+@pytest.mark.parametrize("value", [..., None, 1.5])
+@pytest.mark.parametrize(
+    "name", ["id", "total_steps", "result", "warnings", "peak_memory", "checkpoint_step"]
+)
+def test_a_field_that_can_be_made_again_is_left_out_when_it_is_wrong(run, name, value):
+    finished = {"status": "finished", "total_steps": 6, "result": {"metrics": {"step": 6}}}
+    edit_record(run, **finished | {name: value})
+    with opened(run) as folder:
+        assert (name in folder.record) == (name == "id")
+        assert (folder.record["status"] == "finished") == (name not in finished)
+        assert folder.latest_checkpoint().step == 6
+
+
 def test_a_failed_validation_leaves_no_trace(tmp_path, run):
     before = contents(run)
     for path in (tmp_path / "new" / "deeper", run):
@@ -154,6 +212,7 @@ def test_a_failed_validation_leaves_no_trace(tmp_path, run):
 
 def test_overwrite_removes_only_the_runs_own_files(run, tmp_path):
     (run / "notes.txt").write_text("mine")
+    shutil.copytree(run / "model", run / "best")
     (run / "model").rename(tmp_path / "kept")
     (run / "model").symlink_to(tmp_path / "kept")
     with opened(run, overwrite=True) as folder:
@@ -264,20 +323,68 @@ def test_no_space_says_to_free_some_and_a_bug_is_not_disguised(run):
             folder.save_model(lambda _: 1 / 0)
 
 
+def saving(*names):
+    def write(folder):
+        for name in names:
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_text("new")
+
+    return write
+
+
+@pytest.mark.parametrize("name", ["model", "best"])
+def test_saving_again_keeps_the_users_files_and_no_stale_weights(run, name):
+    shards = ["model-00001-of-00002.safetensors", "model.safetensors.index.json"]
+    mine = ["README.md", "model.gguf", "model-q4.safetensors", "onnx/model.safetensors", "templates/mine"]
+    with opened(run) as folder:
+        folder.save_model(saving("README.md", "templates/ours", *shards), name)
+        assert not (run / name / "model.safetensors").exists()
+        (run / name / "onnx").mkdir()
+        for path in mine:
+            (run / name / path).write_text("mine")
+        folder.save_model(saving("README.md", "templates/ours", "model.safetensors"), name)
+    ours = {"templates/ours": b"new", "model.safetensors": b"new"}
+    assert contents(run / name) == dict.fromkeys(mine, b"mine") | ours
+
+
+def test_a_merged_model_beside_an_adapter_is_the_users(run):
+    with opened(run) as folder:
+        folder.save_model(saving("adapter_model.safetensors"))
+    assert contents(run / "model") == {"adapter_model.safetensors": b"new", "model.safetensors": b"weights"}
+
+
+@pytest.mark.parametrize("swapped", [False, True])
+def test_the_users_files_outlive_a_kill_while_the_model_is_replaced(run, swapped):
+    (run / "model" / "notes.txt").write_text("mine")
+    (run / "model").rename(run / ".model.replaced")
+    if swapped:
+        (run / "model").mkdir()
+        weights()(run / "model")
+    with opened(run) as folder:
+        folder.start(folder.latest_checkpoint())
+    assert contents(run / "model") == {"model.safetensors": b"weights", "notes.txt": b"mine"}
+    assert not (run / ".model.replaced").exists()
+
+
 def test_a_saved_model_is_as_readable_as_any_other_file(run):
     with opened(run) as folder:
         folder.save_model(lambda path: save_file({"w": np.zeros(1)}, path / "model.safetensors"))
     assert (run / "model" / "model.safetensors").stat().st_mode == (run / "run.json").stat().st_mode
 
 
-def test_a_disk_without_locks_warns_and_works(tmp_path, monkeypatch, caplog):
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EINVAL])
+def test_a_disk_without_locks_or_syncing_warns_and_works(tmp_path, monkeypatch, caplog, code):
     def unsupported(*_):
-        raise OSError(errno.ENOSYS, "Function not implemented")
+        raise OSError(code, "Not here")
 
     monkeypatch.setattr("fcntl.flock", unsupported)
-    with opened(tmp_path) as folder:
+    monkeypatch.setattr("os.fsync", unsupported)
+    with opened(tmp_path / "run") as folder:
         folder.start(None)
-    assert "without locks" in caplog.text and (tmp_path / "run.json").exists()
+        take_steps(folder, [1], save=[1])
+    with opened(tmp_path / "run") as folder:
+        assert folder.latest_checkpoint().step == 1
+    assert "without locks" in caplog.text and not (tmp_path / "run" / ".lock").exists()
 
 
 def test_non_finite_numbers_are_logged_as_null():

@@ -1,28 +1,33 @@
 """A run's output folder, as the training loops use it."""
 
 import errno
+import logging
 import os
 import re
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from tetherlm import files
 from tetherlm.errors import InputError, RunError
-from tetherlm.runs import changes, checkpoints, lock, logs, record
+from tetherlm.runs import changes, checkpoints, logs, model_folders, record
 from tetherlm.runs.checkpoints import Checkpoint
 from tetherlm.runs.strict_json import as_stored
+from tetherlm.text import listed
 
 __all__ = ["Checkpoint", "RunFolder"]
 
-MODEL = "model"
+logger = logging.getLogger(__name__)
+
 REPORT = "report.html"
+_LOCK = ".lock"
+_LOGS = tuple(f"{name}.jsonl" for name in logs.NAMES)
 # All that `overwrite` may delete. Anything else in a run's folder is the user's.
-_OWN = (checkpoints.FOLDER, MODEL, REPORT, "tensorboard", "wandb", *(f"{n}.jsonl" for n in logs.NAMES))
+_OWN = (checkpoints.FOLDER, *model_folders.NAMES, REPORT, "tensorboard", "wandb", *_LOGS)
 # A folder with only these in it counts as empty.
-_INCIDENTAL = {lock.NAME, files.partial(Path(record.NAME)).name, ".DS_Store", "lost+found"}
+_INCIDENTAL = {_LOCK, files.partial(Path(record.NAME)).name, ".DS_Store", "lost+found"}
 # The status while an old run's files are deleted: after a kill then, the folder holds no run.
 _CLEARING = "clearing"
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
@@ -37,21 +42,22 @@ class RunFolder:
     def __init__(
         self,
         path: str | os.PathLike[str],
-        kind: Literal["grpo", "pretrain"],
+        kind: Literal["grpo", "pretrain", "sft"],
         *,
         overwrite: bool,
         read_only: bool = False,
     ) -> None:
-        self._shown = Path(path).expanduser()
+        self._shown = files.expand_home(path)
         self.path = self._shown.absolute()  # A reward function may change the working directory.
         self.kind, self._overwrites = kind, overwrite
         self.read_only = read_only
         self._logs = logs.Logs(self.path)
-        self._lock: lock.FolderLock | None = None
+        self._recovered = False
+        self._lock = ExitStack()
         try:
             found = self._inspect()  # Before locking, so that not even a lock file enters a foreign folder.
             if not read_only:
-                self._lock = lock.FolderLock(self._shown)
+                self._lock.enter_context(files.locked(self._shown, _LOCK, self._in_use))
                 found = self._inspect()
         except OSError as error:
             self.close()
@@ -66,7 +72,9 @@ class RunFolder:
             self.close()
             raise
         self._must_clear = found is not None and (overwrite or found.get("status") == _CLEARING)
-        self.record = None if self._must_clear else found
+        self.record = None if self._must_clear or found is None else _stopped_if_no_result(found)
+        if self._recovered and not self._must_clear and not read_only:
+            logger.warning("%s is damaged. The copy in a checkpoint is used.", self._shown / record.NAME)
 
     def __enter__(self) -> Self:
         return self
@@ -77,14 +85,20 @@ class RunFolder:
     def close(self) -> None:
         """Release the folder. Rows that were never committed are dropped."""
         self._logs.close()
-        if self._lock:
-            self._lock.release()
+        self._lock.close()
 
     def refuse_changes(self, identity: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> None:
         """Raise an `InputError` if a key differs from the stored run's. `defaults` fill its gaps."""
-        if self.record is not None:
-            stored = as_stored(dict(defaults or {})) | self.record.get("identity", {})
-            changes.refuse_changes(self._shown, stored, identity)
+        if self.record is None:
+            return
+        if "identity" not in self.record:
+            raise InputError(
+                f"{self._shown / record.NAME} is damaged: it no longer says which settings and data the run "
+                "had. Restore it from a copy to resume, or start again with --overwrite."
+            )
+        changes.refuse_changes(
+            self._shown, as_stored(dict(defaults or {})) | self.record["identity"], identity
+        )
 
     def latest_checkpoint(self) -> Checkpoint | None:
         """The newest checkpoint that verifies. None means that the run has never saved one."""
@@ -109,8 +123,9 @@ class RunFolder:
             for leftover in list(self.path.glob(".*.partial")):
                 if leftover.name.startswith(tuple(f".{name}." for name in _OWN)):
                     files.remove(leftover)
+            model_folders.repair(self.path)
             checkpoints.clear_after(self.path, checkpoint.step if checkpoint else -1)
-            self.record = self.record or {"kind": self.kind, "id": uuid.uuid4().hex}
+            self.record = {"kind": self.kind, "id": uuid.uuid4().hex} | (self.record or {})
             # The record comes before any log, since it is what marks the folder as ours.
             self.update(**fields, checkpoint_step=checkpoint.step if checkpoint else None)
             self._logs.rewind(
@@ -144,14 +159,20 @@ class RunFolder:
             return
         with self._disk_errors(f"save the checkpoint of step {step}"):
             self._logs.commit(step)
-            checkpoints.save(self.path, step, state, self._logs.marks(), write)
+            checkpoints.save(self.path, step, state, self._logs.marks(), self.record or {}, write)
         self.update(checkpoint_step=step)
 
-    def save_model(self, write: Callable[[Path], object]) -> None:
-        """Replace model/ with the files that `write` puts in the folder given to it."""
+    def save_model(self, write: Callable[[Path], object], name: Literal["model", "best"] = "model") -> None:
+        """Replace that folder with the files that `write` puts in the one given to it. The user's stay."""
         if not self.read_only:
             with self._disk_errors("save the model"):
-                files.write_folder(self.path / MODEL, write)
+                model_folders.save(self.path / name, write)
+
+    def _in_use(self, holder: str) -> str:
+        return (
+            f"{self._shown} is in use by another run ({holder}). "
+            "Wait for it or stop it, or choose another --output-dir."
+        )
 
     def _inspect(self) -> dict[str, Any] | None:
         """The record of the run that is here, or None if the folder is free. Anything else is refused."""
@@ -159,25 +180,40 @@ class RunFolder:
             names = sorted({item.name for item in self.path.iterdir()} - _INCIDENTAL)
         except FileNotFoundError:
             return None
-        found = record.read(self._shown)
+        found = self._read_record()
         if found is None and names:
-            listed = ", ".join(map(repr, names[:3])) + (", ..." if len(names) > 3 else "")
             raise InputError(
-                f"{self._shown} holds files that are not a tetherlm run ({listed}), and those are never "
-                "overwritten. Choose a new or empty --output-dir."
+                f"{self._shown} holds files that are not a tetherlm run ({listed(names, 3)}), and those are "
+                "never overwritten. Choose a new or empty --output-dir."
             )
-        if found is not None and found.get("kind") != self.kind:
+        if found is not None and found.get("kind", self.kind) != self.kind:
             raise InputError(
-                f"{self._shown} holds a {found.get('kind')} run, which {self.kind} never overwrites. "
+                f"{self._shown} holds a {found['kind']} run, which {self.kind} never overwrites. "
                 "Choose another --output-dir."
             )
+        return found
+
+    def _read_record(self) -> dict[str, Any] | None:
+        """run.json, with any essentials that it has lost taken from a checkpoint."""
+        found, damage = None, None
+        try:
+            found = record.read(self._shown)
+        except record.DamagedRecordError as error:
+            damage = error
+        if found and (found.get("status") == _CLEARING or found.keys() >= set(record.ESSENTIAL)):
+            return found
+        if (self.path / record.NAME).exists() and (copy := checkpoints.copy_of_record(self.path)) is not None:
+            self._recovered = "identity" in copy
+            return copy | (found or {})
+        if damage:
+            raise damage
         return found
 
     def _clear(self) -> None:
         record.write(self.path, {"kind": self.kind, "status": _CLEARING})
         for name in _OWN:
             files.remove(self.path / name)
-        files.remove(files.replaced(self.path / MODEL))
+            files.remove(files.replaced(self.path / name))
         self._must_clear = False
 
     @contextmanager
@@ -201,3 +237,10 @@ class RunFolder:
                 f"Could not {action} in {self._shown}: {cause}. {fix}, or move the folder to another disk, "
                 f"then run the same command {outcome}."
             ) from error
+
+
+def _stopped_if_no_result(stored: dict[str, Any]) -> dict[str, Any]:
+    """A finished run that has lost its result makes it again from its last checkpoint."""
+    metrics = stored.get("result", {}).get("metrics")
+    has_result = isinstance(metrics, dict) and metrics.get("step") is not None and "total_steps" in stored
+    return stored | {"status": "stopped"} if stored.get("status") == "finished" and not has_result else stored
