@@ -21,12 +21,26 @@ def noisy(completions):
     return [share + random.random() / 10 for share in digit_share(completions)]
 
 
+class Game:
+    def reset(self, seed):
+        self.secret = seed % 10
+        return str(seed % 7)
+
+    def user_reply(self, message):
+        return None if str(self.secret) in message[:2] else "no"
+
+    def get_reward(self):
+        return self.secret / 10
+
+
+_AGENT = {"environment_factory": Game, "chat_template_path": "chat.jinja", "num_generations": 2}
 _GRPO = {"reward": noisy, "eval_prompts": PROMPTS[:3], "eval_steps": 3, "max_completion_length": 4}
 # An epoch is three steps, the last of them short; with reuse it is six.
 SCENARIOS = {
     "grpo": _GRPO | {"target_kl": 0.01, "lr_scheduler_type": "cosine", "warmup_steps": 2},
     "reuse": _GRPO | {"num_iterations": 2, "target_kl": 0.01, "dtype": "bfloat16"},
     "lora": _GRPO | {"lora_r": 2},
+    "agent": _GRPO | _AGENT | {"lora_r": 2, "num_iterations": 2, "reward": "length", "max_completion_length": 60},
     "ngram": {"model": "ngram", "width": 8, "batch_size": 45},
     "llama": {"context": 12, "batch_size": 4, "dtype": "bfloat16", "lr_scheduler_type": "constant"},
 }

@@ -1,6 +1,9 @@
 """Tiny random models and a tokenizer for them, made without a download."""
 
+import re
 import string
+from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
@@ -48,6 +51,23 @@ def tiny_tokenizer(*, chat=False, bos=False, characters=CHARACTERS):
         tokenizer_object=core, pad_token="<pad>", eos_token="<end>", bos_token="<bos>", unk_token="<unk>"
     )
     tokenizer.chat_template = CHAT_TEMPLATE if chat else None
+    return tokenizer
+
+
+def trl_template(name):
+    """A real model's chat template, from those that TRL ships."""
+    return Path(find_spec("trl").origin).with_name("chat_templates").joinpath(f"{name}.jinja").read_text()
+
+
+def byte_tokenizer(template, specials=(), end="<|im_end|>", merges=()):
+    """One token a byte, under a real chat template, with fewer than 300 ids."""
+    symbols = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+    core = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, list(merges)))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    text = template if "{" in template else trl_template(template)
+    core.add_special_tokens(sorted({end, "<|pad|>", *specials, *re.findall(r"<\|\w+\|>", text)}))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token=end, pad_token="<|pad|>", bos_token="<|pad|>")
+    tokenizer.chat_template = text
     return tokenizer
 
 

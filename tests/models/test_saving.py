@@ -10,6 +10,10 @@ from tetherlm.models.saving import save_model
 from tetherlm.models.source import ModelSource
 
 
+def files_of(module, chat=False):
+    return ModelSource(module, tiny_tokenizer(chat=chat)).files_to_save()
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
     ("family", "tied"), [("llama", False), ("llama", True), ("gpt2", True), ("mixtral", False)]
@@ -19,7 +23,7 @@ def test_master_weights_are_what_stock_transformers_loads(family, tied, dtype, t
     masters = {name: weight.detach().clone() for name, weight in module.named_parameters()}
     module.bfloat16()
     in_use = [(weight.data_ptr(), weight.dtype) for weight in module.parameters()]
-    save_model(tmp_path, routed(module).module, tiny_tokenizer(chat=True), dtype, masters)
+    save_model(tmp_path, routed(module).module, files_of(module, chat=True), dtype, masters)
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
     expected = {name: weight.to(dtype) for name, weight in masters.items()}
     torch.testing.assert_close(dict(loaded.named_parameters()), expected, atol=0, rtol=0)
@@ -32,7 +36,7 @@ def test_master_weights_are_what_stock_transformers_loads(family, tied, dtype, t
 def test_generation_settings_are_kept_even_if_transformers_would_refuse_them(tmp_path):
     module = tiny_model()
     module.generation_config.eos_token_id, module.generation_config.temperature = [1, 6], 0.6
-    save_model(tmp_path, module, tiny_tokenizer(), torch.float32, {})
+    save_model(tmp_path, module, files_of(module), torch.float32, {})
     for kept in (module, AutoModelForCausalLM.from_pretrained(tmp_path)):
         assert (kept.generation_config.eos_token_id, kept.generation_config.temperature) == ([1, 6], 0.6)
 
@@ -46,7 +50,7 @@ def test_an_adapter_loads_from_anywhere_merges_and_trains_on(family, tmp_path, m
     torch.optim.SGD(model.module.parameters(), 0.01).step()
     trained, folder = model.score(EPISODES, 1.0, TILE)[0], tmp_path / "adapter"
     assert (trained - expected_logps(source.load(torch.float32), EPISODES)).abs().max() > 0.1
-    save_model(folder, model.module, source.tokenizer, torch.float32, {})
+    save_model(folder, model.module, source.files_to_save(), torch.float32, {})
     assert all("lora_" in name for name in load_file(folder / "adapter_model.safetensors"))
 
     monkeypatch.chdir(folder)
@@ -65,5 +69,5 @@ def test_a_failed_save_leaves_the_model_as_it_was(tmp_path, monkeypatch):
     module = tiny_model()
     monkeypatch.setattr(module, "save_pretrained", full_disk)
     with pytest.raises(OSError, match="No space"):
-        save_model(tmp_path, module, tiny_tokenizer(), torch.bfloat16, {})
+        save_model(tmp_path, module, files_of(module), torch.bfloat16, {})
     torch.testing.assert_close(module.state_dict(), tiny_model().state_dict(), atol=0, rtol=0)

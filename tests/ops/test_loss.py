@@ -1,4 +1,5 @@
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -69,3 +70,40 @@ def test_divisors():
     assert row_weights(torch.tensor([0, 0]), "dapo", 8).tolist() == [1, 1]
     assert row_weights(torch.tensor([2, 8]), "dr_grpo", 16).tolist() == [1 / 32, 1 / 32]
     assert row_weights(torch.tensor([2, 8]), "grpo", 16).tolist() == [1 / 4, 1 / 16]
+
+
+@pytest.mark.parametrize("level", ["token", "sequence"])
+@pytest.mark.parametrize(
+    ("loss_type", "high", "kl"),
+    [("cispo", 1.1, "k3-ratio-loss"), ("dapo", 0.05, "k3-loss"), ("grpo", 0.05, "k3-ratio-loss"), ("dr_grpo", 0.3, "k3-loss")],
+)
+def test_losses_and_gradients_equal_trls_on_the_same_numbers(loss_type, high, kl, level):
+    from trl import GRPOTrainer
+
+    torch.manual_seed(0)
+    logps = (-torch.rand(6, 5)).requires_grad_()
+    old, ref = logps.detach() + 0.4 * torch.randn(2, 6, 5)
+    mask, advantages = torch.rand(6, 5) < 0.7, torch.randn(6)
+    trainer = mock.MagicMock(
+        **dict.fromkeys(["use_vllm", "aux_loss_enabled", "_entropy_bonus_enabled"], False),
+        **dict.fromkeys(["top_entropy_quantile", "current_gradient_accumulation_steps"], 1),
+        **{"args.delta": None, "args.steps_per_generation": 1, "accelerator.num_processes": 1},
+        **{"args.use_bias_correction_kl": kl == "k3-ratio-loss", "accelerator.gather": lambda values: values},
+        off_policy_mask_threshold=None,
+        importance_sampling_level=level,
+        loss_type=loss_type,
+        beta=0.1,
+        epsilon_low=0.1,
+        epsilon_high=high,
+        max_completion_length=7,
+    )
+    trainer.accelerator.reduce = lambda values, **_: values
+    trainer._get_per_token_logps_and_entropies.return_value = logps, logps.detach(), None
+    inputs = dict.fromkeys(["prompt_ids", "prompt_mask", "completion_ids", "completion_mask"], torch.ones(6, 5).long())
+    inputs |= {"tool_mask": mask.long(), "advantages": advantages, "num_items_in_batch": mask.sum()}
+    expected = GRPOTrainer._compute_loss(trainer, None, inputs | {"old_per_token_logps": old, "ref_per_token_logps": ref})
+    objective = Objective(kl, 0.1, 0.1, high, loss_type == "cispo", level == "sequence")
+    loss, clipped = objective.loss(logps, old, ref, advantages, mask, row_weights(mask.sum(1), loss_type, 7))
+    assert 0 < clipped < mask.sum()
+    torch.testing.assert_close(loss, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(one, logps) for one in (loss, expected)))

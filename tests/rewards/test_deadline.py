@@ -14,6 +14,12 @@ import pytest
 
 from tests.rewards.making import batch, judge
 from tetherlm.errors import RewardError
+from tetherlm.rewards import event_loop
+
+
+@pytest.fixture(autouse=True)
+def as_in_a_process_with_no_async_tool(monkeypatch):
+    monkeypatch.setattr(event_loop, "_loops", [])
 
 # pytest-timeout's other method would take SIGALRM, which some of these rewards use.
 pytestmark = pytest.mark.timeout(120, method="thread")
@@ -63,8 +69,8 @@ async def awaits(completions):
     await asyncio.Event().wait()
 
 
-async def spins_in_the_loop(completions):
-    spins(completions)
+async def blocks_the_loop(completions):
+    time.sleep(1e6)
 
 
 async def ignores_cancelling(completions):
@@ -85,7 +91,7 @@ async def ignores_cancelling(completions):
         hides_the_interruption,
         sets_its_own_alarm,
         awaits,
-        spins_in_the_loop,
+        blocks_the_loop,
         ignores_cancelling,
     ],
 )
@@ -126,10 +132,11 @@ def test_the_callers_own_alarm_is_kept():
     assert signal.alarm(0) > 0
 
 
-def test_with_skip_the_next_step_is_scored():
+@pytest.mark.parametrize("hang", [awaits, blocks_the_loop])
+def test_with_skip_the_next_step_is_scored(hang):
     async def once(completions):
         if completions == ["hang"]:
-            await awaits(completions)
+            await hang(completions)
         return [1]
 
     made = judge(once, reward_timeout=0.5, on_reward_error="skip")
@@ -143,8 +150,14 @@ def test_away_from_the_main_thread(reward):
 
 
 def test_inside_a_running_event_loop():
+    released = threading.Event()
+
+    async def stuck(completions):
+        released.wait()
+
     async def as_in_a_notebook():
-        judge(awaits, reward_timeout=0.05)(batch("a"))
+        judge(stuck, reward_timeout=0.05)(batch("a"))
 
     with pytest.raises(RewardError, match="timed out"):
         asyncio.run(as_in_a_notebook())
+    released.set()

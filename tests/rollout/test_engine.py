@@ -21,6 +21,7 @@ from tests.tiny import END, HYBRID, tiny_model, tiny_tokenizer
 from tetherlm.errors import RunError
 from tetherlm.memory.costs import cache_bytes_per_token
 from tetherlm.models.route import Route
+from tetherlm.models.source import ModelSource
 from tetherlm.rollout.sampling import Sampling
 
 # Several end ids, so that rows finish at many different steps.
@@ -63,7 +64,7 @@ def test_every_end_id_of_the_generation_config_is_honoured(fast):
     module = bigram_model(100 * torch.eye(8)[[0, 0, 0, 4, 6, 5, 5, 0]])
     module.generation_config.eos_token_id = [1, 6]
     model = on_path(module, fast)
-    end_ids = tuple(model.end_ids(tiny_tokenizer()))
+    end_ids = ModelSource(module, tiny_tokenizer()).end_ids()
     assert end_ids == (1, 6)
     [free] = sample(model, [([3], 0)], Sampling(3, ()))
     assert (free.ids, free.stop) == ([4, 6, 5], "length")
@@ -74,7 +75,7 @@ def test_every_end_id_of_the_generation_config_is_honoured(fast):
 
 def test_the_tokenizers_end_id_counts_too():
     module = tiny_model(eos_token_id=6)
-    assert routed(module).end_ids(tiny_tokenizer()) == (END, 6)
+    assert ModelSource(module, tiny_tokenizer()).end_ids() == (END, 6)
 
 
 @both_paths

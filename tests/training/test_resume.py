@@ -66,7 +66,6 @@ def test_grpo_refuses_changes_by_name_and_touches_nothing(inputs, unbroken, tmp_
         ({"beta": 0.1, "seed": 1}, r"(?s)seed was 0, and is now 1.*beta was 0.05, and is now 0.1"),
         ({"max_steps": 9}, "max_steps was 8"),
         ({"learning_rate": None}, "learning_rate was 0.001, and is now 1e-06"),
-        ({"on_reward_error": "skip"}, "on_reward_error was 'stop'"),
         ({"reward": digit_share, "allow_changed_reward": True}, "reward was"),
         ({"prompts": PROMPTS[::-1]}, "content of prompts changed"),
         ({"model": save_tiny(tmp_path / "other", seed=1, num_hidden_layers=1)}, "content of model changed"),
@@ -114,7 +113,7 @@ def test_what_may_change_leaves_the_weights_alone(inputs, unbroken, tmp_path, sc
     )
     changes = {"model": moved, "save_steps": 3, "eval_steps": 7, "memory": "8GiB", "report_to": "none"}
     if scenario == "lora":
-        changes |= {"log_samples": 1, "reward_timeout": 50, "eval_prompts": PROMPTS[3:]}
+        changes |= {"log_samples": 1, "reward_timeout": 50, "on_reward_error": "skip", "eval_prompts": PROMPTS[3:]}
     train(inputs, scenario, run, **changes)
     assert_same_weights(run, unbroken(scenario))
     assert [row["step"] for row in logged(run, "evals")] == [0, 7, 8]

@@ -1,4 +1,4 @@
-"""A row's prompt with the tools that the model is to be shown: the job's own, and those in a `tools` column."""
+"""A row's prompt with the tools that the model is to be shown: the job's, and a `tools` column's."""
 
 import json
 import logging

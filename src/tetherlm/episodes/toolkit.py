@@ -21,7 +21,7 @@ _NOT_TOOLS = ("reset", "get_reward", "user_reply", "close")
 
 
 class Toolkit:
-    """With several environments, `factories` goes by a row's `environment` column. A single one is under None."""
+    """`factories` goes by a row's `environment` column. If there is only one, its key is None."""
 
     def __init__(self, options: EpisodeOptions, files: LoadedFiles) -> None:
         self.timeout = options.tool_timeout
@@ -82,8 +82,8 @@ class Toolkit:
                     and parameter.name not in {*names, "prompt", "seed"}
                 ):
                     raise InputError(
-                        f"{kind.__name__}.reset needs the argument {parameter.name!r}, but the prompts have no "
-                        f"such column (columns: {', '.join(map(repr, ['prompt', *names]))}). Add the column, "
+                        f"{kind.__name__}.reset needs the argument {parameter.name!r}, but the prompts have "
+                        f"no such column (columns: {', '.join(map(repr, ['prompt', *names]))}). Add the column, "
                         "or rename the argument."
                     )
 

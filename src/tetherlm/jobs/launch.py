@@ -88,7 +88,7 @@ def ingest(settings: IngestSettings, **objects: Any) -> Corpus:
 def _require_reward(code: UserCode, reference: object) -> None:
     if not code.judge.names and reference is None:
         raise InputError(
-            "--reward is required, unless an environment has get_reward() or there is a --reference to follow. "
+            "--reward is required, unless an environment has get_reward() or there is a --reference. "
             f"Give {EvalSettings.model_fields['reward'].description}"
         )
 

@@ -4,6 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from tetherlm.corpus.corpus import Corpus
+from tetherlm.report.held_out import same_prompts
+from tetherlm.text import shorten
 from tetherlm.report.tables import held_out_rows
 from tetherlm.report.wording import conversation, number, percent, steps
 from tetherlm.training.result import DryRun, RunResult
@@ -26,7 +28,7 @@ def of_run(result: RunResult | DryRun) -> str:
         held_out = (after or {}).get("held_out_loss")
         kind, loss = ("Training", metrics["loss"]) if held_out is None else ("Held-out", held_out)
         lines.append(f"{kind} loss: {loss:.4f} nats a token.")
-    elif after and not (before and _same_prompts(before, after)):
+    elif after and not (before and same_prompts(before, after)):
         lines += ["", _table([after], ["Held out", "after"]), ""]
     elif before and after:
         lines += ["", _table([before, after], ["Held out", "before", "after"]), *_answers(before, after), ""]
@@ -60,7 +62,7 @@ def of_contents(corpus: Corpus, samples: int) -> str:
         return "\n".join(
             [
                 *lines,
-                *(f"Sample: {_brief(str(one), 400)}" for one in records.sample(min(samples, len(records)))),
+                *(f"Sample: {shorten(str(one), 400)}" for one in records.sample(min(samples, len(records)))),
             ]
         )
     shown = " ".join(map(repr, corpus.vocabulary[:_VOCABULARY_SHOWN]))
@@ -80,24 +82,14 @@ def _table(evaluations: list[dict[str, Any]], header: list[str] | None = None) -
     return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def _same_prompts(*evaluations: dict[str, Any]) -> bool:
-    """The held-out prompts may change when a run resumes."""
-    first, second = ([row["prompts"], *(one["prompt"] for one in row["examples"])] for row in evaluations)
-    return first == second
-
-
 def _answers(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
     lines = []
     for earlier, later in zip(before["examples"][:_EXAMPLES], after["examples"], strict=False):
-        lines += ["", _brief(conversation(later["prompt"]), _LINE)]
+        lines += ["", shorten(conversation(later["prompt"]), _LINE)]
         for label, example in (("before", earlier), ("after ", later)):
-            reply = _brief(example["completion"], _LINE)
+            reply = shorten(example["completion"], _LINE)
             lines.append(f"  {label} {reply!r} (reward {number(example['reward'])})")
     return lines
-
-
-def _brief(text: str, length: int) -> str:
-    return text if len(text) <= length else text[: length - 3] + "..."
 
 
 def _near(path: Path) -> Path:

@@ -42,8 +42,8 @@ class PromptEncoder:
         asking = [name for name in ("system_prompt", "chat_template_kwargs") if getattr(options, name)]
         if not chatting and (asking or options.chat == "on"):
             raise InputError(
-                f"{flag(asking[0]) if asking else '--chat on'} needs a chat template, but {self.why_no_template}. "
-                "Drop it; --prompt-template can put text around each prompt."
+                f"{flag(asking[0]) if asking else '--chat on'} needs a chat template, but "
+                f"{self.why_no_template}. Drop it; --prompt-template can put text around each prompt."
             )
 
     def encode(self, asks: Sequence[Ask]) -> list[list[int]]:

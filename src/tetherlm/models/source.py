@@ -88,13 +88,13 @@ class ModelSource:
         declared = [
             self._generation_config.eos_token_id,
             self.tokenizer.eos_token_id,
-            template and template.turn_end_id,
+            template.turn_end_id if template else None,
         ]
         ids = {one for ids in declared if ids is not None for one in ([ids] if isinstance(ids, int) else ids)}
         return tuple(sorted(ids))
 
     def files_to_save(self, end_ids: tuple[int, ...] = ()) -> SideFiles:
-        """Stock `generate` must stop where training did, so the saved config gains any of `end_ids` it lacks."""
+        """The generation config gains `end_ids`, so that stock `generate` stops where training did."""
         generation = copy.deepcopy(self._generation_config)
         own = generation.eos_token_id
         known = [] if own is None else [own] if isinstance(own, int) else list(own)

@@ -62,7 +62,7 @@ class ChatTemplate:
     @cached_property
     def turn_end_id(self) -> int | None:
         """The special token that closes an assistant's turn, if one does."""
-        before, found, after = self._exchange.rpartition(PLACEHOLDER)
+        _, found, after = self._exchange.rpartition(PLACEHOLDER)
         ending = max(filter(after.lstrip().startswith, self.tokenizing.special_texts), key=len, default=None)
         return self.tokenizer.convert_tokens_to_ids(ending) if found and ending else None
 

@@ -88,7 +88,7 @@ class Turns:
 
     @cached_property
     def _call_format(self) -> dict[str, object]:
-        """A response template for `parse_response`: the tokenizer's own, or one learnt from a rendered call."""
+        """A response template for `parse_response`: the tokenizer's own, or one learnt from a call."""
         if own := getattr(self._tokenizing.tokenizer, "response_template", None):
             return own
         rendered = self._after_question([_calling(_NAME)], for_reply=False)

@@ -10,7 +10,8 @@ import torch
 from tests.tiny import tiny_model, tiny_tokenizer
 from tests.tuning import logged, tune
 from tetherlm.episodes.groups import PlayedEpisode
-from tetherlm.episodes.player import Player
+from tetherlm.episodes.player import Played, Player
+from contextlib import contextmanager
 from tetherlm.memory.planner import Planner
 from tetherlm.models.episode import Episode
 
@@ -23,6 +24,7 @@ class Given(NamedTuple):
     prompts: list
     completions: list
     rewards: list
+    mask: list | None = None
 
     def rows(self):
         size = len(self.completions) // len(self.prompts)
@@ -62,13 +64,15 @@ def run_on(given, reference, *policies, plan=None, **options):
     model, gradient = copy.deepcopy(reference), {}
     size = len(given.completions) // len(given.prompts)
 
-    def play(player, prompts, round):
+    @contextmanager
+    def playing(player, prompts, round):
         groups = [given.rows()[prompt.row * size : (prompt.row + 1) * size] for prompt in prompts]
-        return [
-            PlayedEpisode(Episode.of(*row), (0.0,) * len(row[1]), row[1][-1] in round.sampling.end_ids, "")
+        played = [
+            PlayedEpisode(Episode.of(*row, given.mask), (0.0,) * sum(given.mask or [1] * len(row[1])), row[1][-1] in round.sampling.end_ids, "")
             for group in groups
             for row in group
         ]
+        yield Played(played, [""] * len(played))
 
     def reward(number):
         return [given.rewards[group * size + index % size] for index, group in enumerate(number)]
@@ -90,7 +94,7 @@ def run_on(given, reference, *policies, plan=None, **options):
     }
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch.object(Player, "play", play),
+        mock.patch.object(Player, "playing", playing),
         mock.patch.object(Planner, "within", lambda memory, _, work: work(plan or memory.plan)),
     ):
         tune(model, folder, tokenizer=TOKENIZER, reward=reward, callback=after_step, **settings | options)

@@ -160,7 +160,7 @@ def test_the_gradient_equals_the_drop_ins(given, options):
 
     reference = tiny_model()
     policy, options = nearby(reference), {"beta": 0.3, "max_completion_length": 5} | options
-    expected = drop_in_gradient(policy, reference, TOKENIZER, *given, **options)
+    expected = drop_in_gradient(policy, reference, TOKENIZER, *given[:3], **options)
     assert_same_gradient(run_on(given, reference, policy, **options).gradient, expected)
 
 
@@ -180,3 +180,17 @@ def test_a_reused_rollout_is_clipped_against_the_policy_that_sampled_it(high, pl
     assert 0 < outcome.metrics["clip_share"] == clipped / sum(map(len, COMPLETIONS)) < 1
     assert outcome.metrics["loss"] == pytest.approx(loss.item(), abs=1e-5)
     assert_same_gradient(outcome.gradient, gradient_of(loss, later))
+
+
+def test_at_beta_0_episodes_with_no_advantage_get_no_backward_pass():
+    given, score, trained = UNEQUAL._replace(rewards=[0.0, 1.0, 2.0, 1.0] + [3.0] * 4), LanguageModel.score, []
+
+    def noting(model, episodes, *rest):
+        trained.extend(episodes * torch.is_grad_enabled())
+        return score(model, episodes, *rest)
+
+    with mock.patch.object(LanguageModel, "score", noting):
+        outcome = run_on(given, tiny_model(), beta=0)
+    assert sorted(list(one.completion_ids) for one in trained) == [given.completions[0], given.completions[2]]
+    assert_same_gradient(outcome.gradient, policy_gradient(tiny_model(), given, [-1, 0, 1, 0, 0, 0, 0, 0], 8 * 5))
+    assert all(sample["logprob"] < 0 for sample in outcome.samples)

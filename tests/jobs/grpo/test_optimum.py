@@ -13,7 +13,8 @@ from tests.models.comparing import routed
 from tests.tuning import logged
 from tetherlm.distributed.world import World
 from tetherlm.episodes.groups import EpisodeReward, Group, PlayedEpisode
-from tetherlm.jobs.grpo.loss import GrpoLoss, weigh
+from tetherlm.jobs.grpo.loss import GrpoLoss
+from tetherlm.jobs.grpo.weighting import weigh
 from tetherlm.jobs.grpo.rollout import Rollout
 from tetherlm.memory.plan import Plan
 from tetherlm.models.episode import Episode

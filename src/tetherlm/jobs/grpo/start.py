@@ -104,7 +104,7 @@ def _warn_of_choices(settings: GrpoSettings) -> None:
         log.warning(K3_REWARD_WARNING)
     if settings.loss_type == "cispo" and (settings.epsilon_high or settings.epsilon) < 1:
         log.warning(
-            "With cispo, epsilon_high is the cap on a token's ratio itself, as in TRL. Set it above 1, such as 5."
+            "With cispo, epsilon_high caps a token's ratio itself, as in TRL. Set it above 1, such as 5."
         )
 
 
