@@ -1,6 +1,9 @@
+import io
+import sys
+
 import pytest
 
-from tetherlm.text import excerpt, first_line, listed, shorten, size_text
+from tetherlm.text import excerpt, first_line, listed, shorten, show, size_text
 
 
 @pytest.mark.parametrize(
@@ -23,3 +26,9 @@ def test_any_value_can_be_quoted_in_one_short_line():
     assert excerpt(10**5000) == "a value of type int"
     assert listed(["a", "b", "c"], 2) == "'a', 'b' and 1 more"
     assert first_line(ValueError("\nIt broke.\nDetails")) == "It broke"
+
+
+def test_an_ascii_terminal_gets_escapes(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
+    show("café")
+    assert sys.stdout.buffer.getvalue() == b"caf\\xe9\n"

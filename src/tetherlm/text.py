@@ -1,6 +1,7 @@
 """Users' and models' text, as messages, terminals and pages show it."""
 
 import re
+import sys
 from collections.abc import Sequence
 
 # Controls (but for tab and newline), marks that reverse the text's direction, and lone surrogates.
@@ -14,8 +15,9 @@ def visible(text: str) -> str:
 
 
 def show(text: str) -> None:
-    """A result, on standard output."""
-    print(visible(text), flush=True)
+    """A result, on standard output. Characters that its encoding lacks are written as escapes."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    print(visible(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def size_text(count: float) -> str:

@@ -210,6 +210,7 @@ def test_a_config_is_read_however_it_was_saved(tmp_path, encoding):
     [
         ("kl = k3-loss", "not valid TOML: Invalid value .at line 2.*straight quotation marks"),
         ("overwrite = True", "line 2.*overwrite = true"),
+        ("beta =\xa00.1", r"The line is 'beta =\\xa00.1'"),
         ("seed = 2", "line 2.*each setting once"),
         ("a = " + "[" * 5000, "not valid TOML"),
         ("#" * 2**20, "over 1 MiB"),

@@ -107,6 +107,13 @@ def test_unusual_names_are_a_header(tmp_path):
     assert records(tmp_path, "Frage\nWie viel?\n", columns=["frage"]) == [{"Frage": "Wie viel?"}]
 
 
+def test_a_last_row_of_totals_is_pointed_out(tmp_path, caplog):
+    records(tmp_path, "prompt,answer\nTotal,1\nTotal of 1 and 2?,3\n")
+    assert not caplog.text
+    records(tmp_path, "prompt,answer\na,1\nTotal,1\n")
+    assert "line 3 looks like a row of totals" in caplog.text
+
+
 def test_a_row_may_leave_out_its_last_notes(tmp_path):
     assert records(tmp_path, "prompt,answer,notes\na,1\n") == [{"prompt": "a", "answer": "1", "notes": ""}]
 
@@ -130,6 +137,7 @@ def test_a_cell_may_be_longer_than_the_csv_modules_default_limit(tmp_path):
         ("prompt,answer,prompt\na,1,b\n", "line 1: 2 columns are named 'prompt'"),
         ("What is 2+2?,4\nWhat is 3+3?,6\n", "line 1: this looks like a table with no header"),
         ("What is 2+2?\t4\nWhat is 3+3?\t6\n", "line 1: this looks like a table with no header"),
+        ("```csv\nprompt,answer\na,1\n```\n", "line 4: .*Markdown fence"),
         ("<!DOCTYPE html>\n<html>Not found</html>\n", "HTML"),
     ],
 )

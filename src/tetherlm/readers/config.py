@@ -1,6 +1,7 @@
 """The TOML config file, decoded as any other text is."""
 
 import os
+import re
 import tomllib
 from typing import Any
 
@@ -8,7 +9,7 @@ from tetherlm.errors import InputError
 from tetherlm.readers.decoding import decode
 from tetherlm.readers.paths import open_file
 from tetherlm.readers.unpacking import Unpacked
-from tetherlm.text import first_line, size_text
+from tetherlm.text import excerpt, first_line, size_text
 
 MAX_CONFIG_SIZE = 2**20  # characters
 
@@ -23,7 +24,11 @@ def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
     try:
         return tomllib.loads(text.removesuffix("\x1a"))  # DOS's end-of-file mark
     except (ValueError, RecursionError) as error:
+        number = re.search(r"\(at line (\d+),", str(error))
+        lines = text.split("\n")
+        line = f" The line is {excerpt(lines[int(number[1]) - 1])}." if number else ""
         raise InputError(
-            f"{name} is not valid TOML: {first_line(error)}. Write each setting once, with text in straight "
-            "quotation marks, as in: kl = \"k1-reward\", prompts = 'C:\\data', beta = 0.1, overwrite = true."
+            f"{name} is not valid TOML: {first_line(error)}.{line} Write each setting once, on its own line, "
+            "with text in straight quotation marks: kl = \"k1-reward\", prompts = 'C:\\data', beta = 0.1, "
+            "overwrite = true."
         ) from None

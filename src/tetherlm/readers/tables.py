@@ -16,6 +16,7 @@ from tetherlm.text import excerpt
 logger = logging.getLogger(__name__)
 
 _PROMPT_OR_ANSWER = ANY_PROMPT_NAME | ANY_ANSWER_NAME
+_TOTAL = re.compile(r"\s*(grand )?(totals?|sum):?\s*", re.IGNORECASE)
 _MARKDOWN_RULE = re.compile(r"[-:\s]+")
 
 
@@ -41,6 +42,7 @@ def table_records(lines: Iterator[str], name: str, layout: TableLayout) -> Locat
     known = [index for index, column in enumerate(names) if fold(column) in _PROMPT_OR_ANSWER]
     fewest = max(min(2, width), max(known, default=width - 1) + 1)
     repeated_header = (header, ["\ufeff" + header[0], *header[1:]]) if width > 1 else ()
+    cells = []
     for location, cells in rows:
         if cells in repeated_header:  # files that were joined
             continue
@@ -53,6 +55,10 @@ def table_records(lines: Iterator[str], name: str, layout: TableLayout) -> Locat
             if not record[column].strip():
                 del record[column]
         yield location, record
+    if width > 1 and cells and _TOTAL.fullmatch(cells[0]):
+        logger.warning(
+            "%s looks like a row of totals, but is read like the others. Remove it if so.", location
+        )
 
 
 def _rows(lines: Iterator[str], name: str, layout: TableLayout) -> Iterator[tuple[str, list[str]]]:
@@ -119,6 +125,8 @@ def _wrong_width(location: str, cells: list[str], width: int, separator: str) ->
         if len(cells) > width
         else "Complete or remove the row, or put quotes around a cell that holds a line break."
     )
+    if cells[0].startswith("```"):
+        fix = "Remove the Markdown fence around the table."
     return InputError(
         f"{location}: the header has {width} column{'s' * (width > 1)}, "
         f"but this row has {len(cells)}: {excerpt(cells)}. {fix}"
