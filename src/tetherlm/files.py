@@ -9,8 +9,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from tetherlm.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -120,6 +118,8 @@ def locked(folder: Path, lock_name: str, refusal: Callable[[str], str]) -> Itera
 
     The system holds the lock, so it ends when its process does. `refusal` words the error, given the holder.
     """
+    from filelock import FileLock, Timeout
+
     path = folder.absolute() / lock_name
     created = [parent for parent in path.parents if not parent.exists()]
     # A soft lock would outlive a killed run on another machine, and keep it from resuming.

@@ -5,8 +5,6 @@ import io
 import logging
 from collections.abc import Iterable, Iterator
 
-import charset_normalizer
-
 from tetherlm.errors import InputError
 from tetherlm.readers.records import MAX_RECORD_SIZE, too_large
 from tetherlm.readers.unpacking import CHUNK_BYTES, Unpacked
@@ -60,6 +58,8 @@ def split_lines(chunks: Iterable[str], name: str) -> Iterator[str]:
 
 def _choose_encoding(head: bytes, name: str, given: str | None) -> str:
     """The one that a byte-order mark declares, else the one given, else the Unicode encoding that fits."""
+    import charset_normalizer
+
     if len(head) == CHUNK_BYTES:  # Two ASCII bytes at a multiple of four are never inside a character.
         head = head[: next((at for at in range(len(head) - 4, 0, -4) if head[at : at + 2].isascii()), None)]
     # Almost any bytes can be read as UTF-16, but real text in it has zero bytes.

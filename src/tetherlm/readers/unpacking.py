@@ -6,8 +6,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import IO, Any
 
-from xopen import xopen
-
 from tetherlm.errors import InputError
 from tetherlm.readers.paths import unreadable
 from tetherlm.text import first_line
@@ -32,6 +30,8 @@ class Unpacked:
     """Reads a stream once, so pipes work too. `head` is the start of `content`, which is still unread."""
 
     def __init__(self, stream: IO[bytes], name: str) -> None:
+        from xopen import xopen
+
         def damaged(error: Exception) -> InputError:
             return InputError(
                 f"{name} is a damaged or unfinished compressed file ({first_line(error)}). "
