@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 import tetherlm
 import tetherlm.ngram
-from tests.tiny import save_tiny
+from tests.tiny import save_tiny, tiny_model, tiny_tokenizer
 from tests.tuning import PROMPTS, digit_share, logged, saved_weights, tune
 
 STEPS = 8
@@ -23,24 +23,50 @@ def noisy(completions):
 
 class Game:
     def reset(self, seed):
-        self.secret = seed % 10
+        self.secret, self.peeks = seed % 10, 0
         return str(seed % 7)
 
+    def peek(self) -> int:
+        """Looks."""
+        self.peeks += 1
+        return self.secret
+
     def user_reply(self, message):
-        return None if str(self.secret) in message[:2] else "no"
+        return None if "a" in message else "no"
 
     def get_reward(self):
-        return self.secret / 10
+        return self.peeks / 3
 
 
-_AGENT = {"environment_factory": Game, "chat_template_path": "chat.jinja", "num_generations": 2}
+def save_agent(folder):
+    """A random model that ends its turns often, and calls a tool with any small digit."""
+    tiny_model(num_hidden_layers=1, eos_token_id=[0, 1, 2, 3]).save_pretrained(folder)
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = (
+        "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}"
+        "{% for m in messages %}:{{ m.content }}{{ eos_token }}{% endfor %}:"
+    )
+    call = {"type": "function", "function": {"name": "peek", "arguments": {}}}
+    calls = {
+        "open_pattern": "[0-2]",
+        "close_pattern": "[^<]",
+        "repeats": True,
+        "content": "text",
+        "transform": call,
+    }
+    fields = {"tool_calls": calls, "content": {"content": "text"}}
+    tokenizer.response_template = {"defaults": {"role": "assistant"}, "start_anchor": ":", "fields": fields}
+    tokenizer.save_pretrained(folder)
+
+
+_AGENT = {"environment_factory": Game, "reward": "length", "max_completion_length": 20, "num_generations": 2}
 _GRPO = {"reward": noisy, "eval_prompts": PROMPTS[:3], "eval_steps": 3, "max_completion_length": 4}
 # An epoch is three steps, the last of them short; with reuse it is six.
 SCENARIOS = {
     "grpo": _GRPO | {"target_kl": 0.01, "lr_scheduler_type": "cosine", "warmup_steps": 2},
     "reuse": _GRPO | {"num_iterations": 2, "target_kl": 0.01, "dtype": "bfloat16"},
     "lora": _GRPO | {"lora_r": 2},
-    "agent": _GRPO | _AGENT | {"lora_r": 2, "num_iterations": 2, "reward": "length", "max_completion_length": 60},
+    "agent": _GRPO | _AGENT | {"lora_r": 2, "num_iterations": 2},
     "ngram": {"model": "ngram", "width": 8, "batch_size": 45},
     "llama": {"context": 12, "batch_size": 4, "dtype": "bfloat16", "lr_scheduler_type": "constant"},
 }
@@ -49,12 +75,14 @@ SCENARIOS = {
 def make_inputs(folder):
     folder = Path(folder)
     save_tiny(folder / "model", num_hidden_layers=1)
+    save_agent(folder / "agent-model")
     (folder / "text.txt").write_text(TEXT)
     return folder
 
 
 def train(inputs, scenario, output_dir, **changes):
-    options = {"model": inputs / "model", "max_steps": STEPS} | SCENARIOS[scenario] | changes
+    options = {"model": inputs / ("agent-model" if scenario == "agent" else "model"), "max_steps": STEPS}
+    options |= SCENARIOS[scenario] | changes
     if "reward" in options:
         return tune(output_dir=output_dir, **options)
     defaults = {"corpus": inputs / "text.txt", "eval_steps": 3, "learning_rate": 1e-3, "device": "cpu"}

@@ -66,7 +66,9 @@ def byte_tokenizer(template, specials=(), end="<|im_end|>", merges=()):
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     text = template if "{" in template else trl_template(template)
     core.add_special_tokens(sorted({end, "<|pad|>", *specials, *re.findall(r"<\|\w+\|>", text)}))
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token=end, pad_token="<|pad|>", bos_token="<|pad|>")
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token=end, pad_token="<|pad|>", bos_token="<|pad|>"
+    )
     tokenizer.chat_template = text
     return tokenizer
 

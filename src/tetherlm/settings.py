@@ -140,7 +140,9 @@ class ModelOptions(Settings):
 
 
 class EncodingOptions(Settings):
-    encoding: str | None = option(None, "The files' encoding, if not UTF-8 or UTF-16.", resumable=True)
+    encoding: str | None = option(
+        None, "The encoding of files with no byte-order mark, if not Unicode.", resumable=True
+    )
 
 
 class MemoryOptions(Settings):

@@ -50,4 +50,4 @@ def listed(names: Sequence[str], most: int = 20) -> str:
 
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to stand inside one of our sentences."""
-    return shorten(visible(str(error).strip().partition("\n")[0].rstrip(".")), 200)
+    return shorten(visible(str(error).strip().replace(":\n", ": ").partition("\n")[0].rstrip(".")), 300)

@@ -28,7 +28,7 @@ from tetherlm.training.optimizer import Optimizer
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "MASTER_ADDR": "127.0.0.1"}
 # A reward's random numbers follow its batch, and bfloat16's rounding the micro-batches: neither is used here.
 PLAIN = {"grpo": {"reward": digit_share}, "ngram": {}, "llama": {"dtype": "float32"}}
-PLAIN |= {"reuse": {"reward": digit_share, "dtype": "float32"}, "lora": {"reward": digit_share}}
+PLAIN |= {"agent": {}, "reuse": {"reward": digit_share, "dtype": "float32"}, "lora": {"reward": digit_share}}
 
 
 def free_port():

@@ -43,13 +43,21 @@ def speaking(turns):
 
 
 def ids_of(turns, tokenizer):
-    return [[*tokenizer.encode(turn), tokenizer.eos_token_id] if isinstance(turn, str) else turn for turn in turns]
+    return [
+        [*tokenizer.encode(turn), tokenizer.eos_token_id] if isinstance(turn, str) else turn for turn in turns
+    ]
 
 
 def play(folder, turns, tokenizer=None, model=None, **options):
     """One step on two episodes: the first one's line of samples.jsonl, and the step's metrics."""
     tokenizer = tokenizer or byte_tokenizer("qwen2_5")
-    defaults = {"prompts": ["hi"], "reward": "finished", "num_generations": 2, "max_steps": 1, "max_completion_length": 400}
+    defaults = {
+        "prompts": ["hi"],
+        "reward": "finished",
+        "num_generations": 2,
+        "max_steps": 1,
+        "max_completion_length": 400,
+    }
     with speaking(ids_of(turns, tokenizer)), torch.random.fork_rng():
         tune(model or model_for(tokenizer), folder, tokenizer=tokenizer, **defaults | options)
     return logged(folder, "samples")[0], logged(folder)[-1]

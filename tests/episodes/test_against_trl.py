@@ -35,12 +35,26 @@ def xml(name, **arguments):
     return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
 
 
-JSON_TURNS = ["Well.\n" + call() + "\n" + call("step", '{"by": 4}'), call("nothing") + call("fail", "{}"), "Done."]
+JSON_TURNS = [
+    "Well.\n" + call() + "\n" + call("step", '{"by": 4}'),
+    call("nothing") + call("fail", "{}"),
+    "Done.",
+]
 SCRIPTS = {
     "qwen2_5": ("<|im_end|>", JSON_TURNS),
     "qwen3": ("<|im_end|>", ["<think>\nhm\n</think>\n\n" + JSON_TURNS[0], *JSON_TURNS[1:]]),
-    "qwen3_5_think": ("<|im_end|>", ["hm\n</think>\n\n" + xml("add", a=1, b=2), "\n</think>\n\n" + xml("step", by=4), "\n</think>\n\nDone."]),
-    "llama3_1": ("<|eot_id|>", ['{"name": "step", "parameters": {"by": 4}}', '{"name": "fail", "parameters": {}}', "Done."]),
+    "qwen3_5_think": (
+        "<|im_end|>",
+        [
+            "hm\n</think>\n\n" + xml("add", a=1, b=2),
+            "\n</think>\n\n" + xml("step", by=4),
+            "\n</think>\n\nDone.",
+        ],
+    ),
+    "llama3_1": (
+        "<|eot_id|>",
+        ['{"name": "step", "parameters": {"by": 4}}', '{"name": "fail", "parameters": {}}', "Done."],
+    ),
 }
 
 
@@ -63,7 +77,13 @@ def in_trl(folder, tokenizer, turns, **options):
 
     seen, script = [], iter(ids_of(turns, tokenizer))
     config = GRPOConfig(
-        str(folder), per_device_train_batch_size=2, num_generations=2, use_cpu=True, bf16=False, report_to="none", **options
+        str(folder),
+        per_device_train_batch_size=2,
+        num_generations=2,
+        use_cpu=True,
+        bf16=False,
+        report_to="none",
+        **options,
     )
     row = {"prompt": PROMPT, "start": 3}
     trainer = Scripted(
@@ -92,7 +112,9 @@ def test_messages_mask_and_reward_arguments_equal_trls(tmp_path, template, optio
     (end, turns), seen, options = SCRIPTS[template], [], {"max_completion_length": 800} | options
     batch, expected, metrics = in_trl(tmp_path / "trl", byte_tokenizer(template, end=end), turns, **options)
     agent = {"tools": add, "environment_factory": Counter, "prompts": [{"prompt": PROMPT, "start": 3}]}
-    sample, ours = play(tmp_path / "ours", turns, byte_tokenizer(template, end=end), reward=noting(seen), **agent | options)
+    sample, ours = play(
+        tmp_path / "ours", turns, byte_tokenizer(template, end=end), reward=noting(seen), **agent | options
+    )
     assert seen == expected
     assert sample["prompt_ids"] == batch["prompt_ids"][0].tolist()
     assert sample["completion_mask"] == batch["tool_mask"][0].tolist()

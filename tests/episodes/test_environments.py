@@ -29,7 +29,9 @@ def test_a_group_shares_one_random_task_which_a_resumed_run_repeats(tmp_path):
     for name, steps in (("whole", 2), ("resumed", 1), ("resumed", 2)):
         random.seed(name)
         play(tmp_path / name, ["a"], max_steps=steps, **options)
-    whole, resumed = ([one["prompt"] for one in logged(tmp_path / name, "samples")] for name in ("whole", "resumed"))
+    whole, resumed = (
+        [one["prompt"] for one in logged(tmp_path / name, "samples")] for name in ("whole", "resumed")
+    )
     assert whole == resumed and whole[::2] == whole[1::2]
     assert len({number for prompt in whole for number in prompt.split()}) == 3 * 4
 
@@ -39,7 +41,10 @@ def test_rows_choose_their_environment_and_a_seed_column_wins(tmp_path):
         def reset(self, **row):
             return str(sorted(row))
 
-    rows = [{"prompt": "", "environment": "drawing", "seed": 77}, {"prompt": "", "environment": "other", "seed": 1}]
+    rows = [
+        {"prompt": "", "environment": "drawing", "seed": 77},
+        {"prompt": "", "environment": "other", "seed": 1},
+    ]
     options = {"environment_factory": {"drawing": Drawing, "other": lambda: Other()}, "reward": None}
     play(tmp_path / "run", ["a"], prompts=rows, **options)
     seen = {one["row"]: (one["prompt"], one["reward"]) for one in logged(tmp_path / "run", "samples")}
@@ -91,7 +96,10 @@ def test_an_environments_calls_share_one_thread(tmp_path):
             """Asks."""
             return self.connection.execute("select 7").fetchone()[0]
 
-    assert play(tmp_path, [call("query", "{}"), "a"], environment_factory=Database)[0]["messages"][1]["content"] == "7"
+    assert (
+        play(tmp_path, [call("query", "{}"), "a"], environment_factory=Database)[0]["messages"][1]["content"]
+        == "7"
+    )
 
 
 def test_memory_is_planned_again_for_a_prompt_that_reset_makes_longer(tmp_path):
@@ -100,8 +108,12 @@ def test_memory_is_planned_again_for_a_prompt_that_reset_makes_longer(tmp_path):
 
     for count in (1, 1000):
         play(tmp_path / str(count), ["a"], environment_factory=saying(count), max_completion_length=4)
-    assert record(tmp_path / "1")["plan"]["split_above"] < 1000 < record(tmp_path / "1000")["plan"]["split_above"]
-    with pytest.raises(InputError, match="with what the environment added.*do not fit"):
+    assert (
+        record(tmp_path / "1")["plan"]["split_above"]
+        < 1000
+        < record(tmp_path / "1000")["plan"]["split_above"]
+    )
+    with pytest.raises(InputError, match=r"with what the environment added.*do not fit"):
         play(tmp_path / "huge", ["a"], environment_factory=saying(5000))
 
 
@@ -114,8 +126,14 @@ def undocumented(a):
     [
         ({"tools": undocumented}, "'undocumented' cannot be described.*docstring"),
         ({"environment_factory": dict}, r"no reset\(\)"),
-        ({"environment_factory": type("Needy", (), {"reset": lambda self, task: None})}, "Needy.reset needs.*'task'"),
-        ({"environment_factory": type("Mute", (), {"reset": lambda self: None}), "reward": None}, "--reward is required"),
+        (
+            {"environment_factory": type("Needy", (), {"reset": lambda self, task: None})},
+            "Needy.reset needs.*'task'",
+        ),
+        (
+            {"environment_factory": type("Mute", (), {"reset": lambda self: None}), "reward": None},
+            "--reward is required",
+        ),
         ({"environment_factory": Drawing, "prompts": None, "max_steps": None}, "Set max_steps"),
     ],
 )
@@ -141,8 +159,23 @@ def count(environments):
 def test_specs_from_one_file_share_it_and_a_change_is_refused_until_allowed(tiny_folder, tmp_path, capsys):
     game = tmp_path / "game.py"
     game.write_text(GAME)
-    command = ["grpo", "--model", tiny_folder, "--output-dir", str(tmp_path / "run"), "--max-completion-length", "2"]
-    command += ["--environment-factory", f"{game}:Game", "--reward", f"{game}:count", "--prompts-per-step", "1"]
+    command = [
+        "grpo",
+        "--model",
+        tiny_folder,
+        "--output-dir",
+        str(tmp_path / "run"),
+        "--max-completion-length",
+        "2",
+    ]
+    command += [
+        "--environment-factory",
+        f"{game}:Game",
+        "--reward",
+        f"{game}:count",
+        "--prompts-per-step",
+        "1",
+    ]
     assert main([*command, "--max-steps", "1"]) == 0
     assert logged(tmp_path / "run")[0]["reward"] == 1
     game.write_text(GAME.replace('"1"', '"2"'))

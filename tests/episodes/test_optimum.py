@@ -1,15 +1,18 @@
 """Two turns with an environment that answers deterministically: the optimum is known over whole episodes."""
 
+from concurrent.futures import Future
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tetherlm
 from tests import enumerable
-from tests.enumerable import BETA, END, A, B, C
-from tests.jobs.grpo.given_rollout import assert_same_gradient, gradient_of, model_with, run_on
-from tests.jobs.grpo.given_rollout import Given
+from tests.enumerable import END, A, B, C
+from tests.jobs.grpo.given_rollout import Given, assert_same_gradient, gradient_of, model_with, run_on
 from tests.tiny import stock_logps
+from tetherlm.episodes import player
+from tetherlm.episodes.calling import Worker
 
 TEMPLATE = "{% for m in messages %}{{ m.content }}{{ '<end>' if m.role == 'assistant' }}{% endfor %}"
 LIMIT = 4
@@ -41,8 +44,9 @@ def every_episode(ids=(), mask=()):
 
 
 def reward(completion_ids):
-    """The best episode needs the right token in both turns."""
-    return [{(A, END, C, B): 1.0, (END, B, A, END): 0.7}.get(tuple(ids), 0.0) for ids in completion_ids]
+    """What pays in the second turn depends on the reply, and so on the first turn."""
+    best = {(A, END, C, B): 1.0, (B, END, C, B): 0.7, (END, B, A): 0.7}
+    return [best.get(tuple(ids)) or best.get(tuple(ids[:3]), 0.0) for ids in completion_ids]
 
 
 @torch.no_grad()
@@ -50,10 +54,17 @@ def log_probabilities(model, episodes):
     return torch.stack([(stock_logps(model, [C], ids) * torch.tensor(mask)).sum() for ids, mask in episodes])
 
 
+def at_once(work):
+    future = Future()
+    future.set_result(work())
+    return future
+
+
 def test_training_ends_at_the_optimum_over_whole_episodes(tmp_path, monkeypatch):
-    # The tiny vocabulary cannot spell the trial conversation.
-    monkeypatch.setattr("tetherlm.models.turns.Turns.check", lambda *_: None)
-    episodes, beta = list(every_episode()), 0.2
+    # Threads would take most of the time here, and their timing would change the rounding.
+    monkeypatch.setattr(Worker, "call", lambda _, function: function())
+    monkeypatch.setattr(player, "in_background", at_once)
+    episodes, beta = list(every_episode()), 0.25
     start = log_probabilities(enumerable.model(), episodes)
     assert start.exp().sum().item() == pytest.approx(1)
     optimum = (start + torch.tensor(reward([ids for ids, _ in episodes])) / beta).softmax(0)
@@ -61,7 +72,13 @@ def test_training_ends_at_the_optimum_over_whole_episodes(tmp_path, monkeypatch)
 
     tokenizer = AutoTokenizer.from_pretrained(enumerable.save_reference(tmp_path / "reference"))
     tokenizer.chat_template = TEMPLATE
-    options = {"max_completion_length": LIMIT, "beta": beta, "max_steps": 150, "learning_rate": 7e-3, "chat": "on"}
+    options = {
+        "max_completion_length": LIMIT,
+        "beta": beta,
+        "max_steps": 220,
+        "learning_rate": 5e-3,
+        "chat": "on",
+    }
     result = tetherlm.train_grpo(
         model=tmp_path / "reference",
         tokenizer=tokenizer,

@@ -30,13 +30,18 @@ def replying(*replies):
 
 def assert_scored_in_its_own_context(sample, model):
     logps = stock_logps(model, sample["prompt_ids"], sample["completion_ids"])
-    assert sample["logprob"] == pytest.approx((logps * torch.tensor(sample["completion_mask"])).sum().item(), rel=1e-5)
+    assert sample["logprob"] == pytest.approx(
+        (logps * torch.tensor(sample["completion_mask"])).sum().item(), rel=1e-5
+    )
 
 
 def test_the_newline_after_the_end_token_and_the_result_are_inserted_with_mask_0(tmp_path):
     sample, metrics = play(tmp_path, [call(), "3"], tools=add)
     assert inserted_text(sample, QWEN) == AFTER_A_CALL.format(3)
-    assert sample["messages"][1:] == [{"role": "tool", "name": "add", "content": "3"}, {"role": "assistant", "content": "3"}]
+    assert sample["messages"][1:] == [
+        {"role": "tool", "name": "add", "content": "3"},
+        {"role": "assistant", "content": "3"},
+    ]
     assert (sample["completion"], sample["finished"]) == ("3", True)
     assert (metrics["turns"], metrics["tool_calls"], metrics["tool_error_share"]) == (2, 1, 0)
     assert metrics["completion_length"] == len(call()) + 1 + 2
@@ -45,7 +50,11 @@ def test_the_newline_after_the_end_token_and_the_result_are_inserted_with_mask_0
 
 def test_a_later_turn_follows_the_ids_that_were_sampled_and_the_thinking_that_the_template_drops(tmp_path):
     tokenizer = byte_tokenizer("qwen3", merges=[("h", "e")])
-    first = [*tokenizer.encode("<think>x</think>"), *tokenizer.convert_tokens_to_ids(["h", "e"]), tokenizer.eos_token_id]
+    first = [
+        *tokenizer.encode("<think>x</think>"),
+        *tokenizer.convert_tokens_to_ids(["h", "e"]),
+        tokenizer.eos_token_id,
+    ]
     assert tokenizer.encode(tokenizer.decode(first)) != first
     sample, _ = play(tmp_path, [first, "ok"], tokenizer, environment_factory=replying("more"))
     assert sample["completion_ids"][: len(first)] == first
@@ -58,7 +67,8 @@ def test_a_turn_that_ends_on_the_marker_that_opens_a_result_does_not_double_it(t
 
     tokenizer = add_response_schema(byte_tokenizer("glm4moe", end="<|user|>"))
     marker = tokenizer.convert_tokens_to_ids("<|observation|>")
-    text = "<tool_call>add\n<arg_key>a</arg_key>\n<arg_value>1</arg_value>\n<arg_key>b</arg_key>\n<arg_value>2</arg_value>\n</tool_call>"
+    pairs = "".join(f"<arg_key>{key}</arg_key>\n<arg_value>{one}</arg_value>\n" for key, one in ("a1", "b2"))
+    text = f"<tool_call>add\n{pairs}</tool_call>"
     model = model_for(tokenizer, eos_token_id=[tokenizer.eos_token_id, marker])
     sample, _ = play(tmp_path, [[*tokenizer.encode(text), marker], "3"], tokenizer, model, tools=add)
     assert sample["completion_ids"].count(marker) == 1
@@ -80,7 +90,11 @@ def test_the_limit_counts_inserted_tokens_and_the_length_does_not(tmp_path, spar
     inserted = len(QWEN.encode("\n<|im_start|>user\nx<|im_end|>\n<|im_start|>assistant\n"))
     options = {"environment_factory": replying("x"), "max_completion_length": 4 + inserted + spare}
     sample, metrics = play(tmp_path, ["abc", "defg"], **options)
-    assert (len(sample["messages"]), metrics["completion_length"], sample["finished"]) == (messages, length, spare == 5)
+    assert (len(sample["messages"]), metrics["completion_length"], sample["finished"]) == (
+        messages,
+        length,
+        spare == 5,
+    )
     assert len(sample["completion_ids"]) == length + inserted * (spare >= 0)
 
 
@@ -111,7 +125,10 @@ def test_a_tool_that_hangs_gives_an_error_result_and_the_episode_goes_on(tmp_pat
     tool = awaiting if is_async else plain
     sample, metrics = play(tmp_path, [call(tool.__name__, "{}"), "so"], tools=tool, tool_timeout=0.05)
     released.set()
-    assert [one["content"] for one in sample["messages"][1:]] == [str({"error": "Timed out after 0.05 s."}), "so"]
+    assert [one["content"] for one in sample["messages"][1:]] == [
+        str({"error": "Timed out after 0.05 s."}),
+        "so",
+    ]
     assert metrics["tool_error_share"] == 1
 
 
@@ -140,14 +157,17 @@ def test_a_template_with_no_tools_is_refused_and_chatml_tools_is_saved_with_the_
     from transformers import AutoTokenizer
 
     tokenizer = byte_tokenizer("{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}", end=end)
-    with pytest.raises(InputError, match="cannot show tools.*chatml-tools"):
+    with pytest.raises(InputError, match=r"cannot show tools.*chatml-tools"):
         play(tmp_path, [], tokenizer, tools=add)
     turn = '<call>{"name": "add", "arguments": {"a": 1, "b": 2}}</call>'
     sample, _ = play(tmp_path, [turn, "3"], tokenizer, tools=add, chat_template_path="chatml-tools")
     assert inserted_text(sample, tokenizer) == f"\n<|im_start|>tool\n3{end}\n<|im_start|>assistant\n"
     saved = AutoTokenizer.from_pretrained(tmp_path / "model")
     conversation = [{"role": "user", "content": "hi"}, *sample["messages"]]
-    assert saved.apply_chat_template(conversation, tools=[add])["input_ids"][:-1] == sample["prompt_ids"] + sample["completion_ids"]
+    assert (
+        saved.apply_chat_template(conversation, tools=[add])["input_ids"][:-1]
+        == sample["prompt_ids"] + sample["completion_ids"]
+    )
     assert "<call>" not in tokenizer.chat_template
 
 
@@ -158,24 +178,34 @@ def test_a_format_that_a_template_only_describes_is_learnt_too(tmp_path):
         "{% for m in messages %}{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}assistant\n"
     )
     turn = '<use>{"name": "add", "arguments": {"a": 1, "b": 2}}</use>'
-    assert play(tmp_path, [turn, "3"], byte_tokenizer(template), tools=add)[0]["messages"][1]["content"] == "3"
+    assert (
+        play(tmp_path, [turn, "3"], byte_tokenizer(template), tools=add)[0]["messages"][1]["content"] == "3"
+    )
 
 
 def test_a_format_that_cannot_be_learnt_is_refused_before_training(tmp_path):
-    with pytest.raises(InputError, match="neither JSON nor XML.*response_template"):
+    with pytest.raises(InputError, match=r"neither JSON nor XML.*response_template"):
         play(tmp_path, [], byte_tokenizer("lfm2_2_5"), tools=add)
 
 
 @pytest.mark.parametrize("as_text", [False, True])
 def test_a_rows_tools_column_reaches_the_template(tmp_path, as_text):
-    schemas = [{"type": "function", "function": {"name": "weather", "description": "Rain?", "parameters": {}}}]
-    sample, _ = play(tmp_path, ["a"], prompts=[{"prompt": "hi", "tools": json.dumps(schemas) if as_text else schemas}])
-    expected = QWEN.apply_chat_template([{"role": "user", "content": "hi"}], tools=schemas, add_generation_prompt=True)
+    schemas = [
+        {"type": "function", "function": {"name": "weather", "description": "Rain?", "parameters": {}}}
+    ]
+    sample, _ = play(
+        tmp_path, ["a"], prompts=[{"prompt": "hi", "tools": json.dumps(schemas) if as_text else schemas}]
+    )
+    expected = QWEN.apply_chat_template(
+        [{"role": "user", "content": "hi"}], tools=schemas, add_generation_prompt=True
+    )
     assert sample["prompt_ids"] == expected["input_ids"]
 
 
 def test_a_tools_column_that_the_template_cannot_show_gets_a_warning(tmp_path, capsys):
-    play(tmp_path, ["a"], byte_tokenizer("smollm2"), prompts=[{"prompt": "hi", "tools": [{"name": "weather"}]}])
+    play(
+        tmp_path, ["a"], byte_tokenizer("smollm2"), prompts=[{"prompt": "hi", "tools": [{"name": "weather"}]}]
+    )
     assert "will not see the column 'tools'" in capsys.readouterr().err
 
 
@@ -185,7 +215,9 @@ def test_the_token_that_completes_a_stop_string_ends_the_completion_and_is_train
 
 
 @pytest.mark.parametrize(("skips", "seen"), [(True, "37"), (False, "[THINK]3[/THINK]7")])
-def test_special_tags_reach_a_reward_when_asked_and_never_mislead_a_built_in_one(tmp_path, capsys, skips, seen):
+def test_special_tags_reach_a_reward_when_asked_and_never_mislead_a_built_in_one(
+    tmp_path, capsys, skips, seen
+):
     tokenizer = byte_tokenizer("qwen2_5", specials=["[THINK]", "[/THINK]"])
     reward = ["number", lambda completions: [text == seen for text in completions]]
     options = {"prompts": [{"prompt": "hi", "answer": "7"}], "reward": reward, "skip_special_tokens": skips}
@@ -200,7 +232,10 @@ def test_a_template_that_ends_turns_with_another_token_stops_there_also_when_sav
     turn_end = tokenizer.convert_tokens_to_ids("<|im_end|>")
     sample, _ = play(tmp_path, [[5, turn_end, 6]], tokenizer)
     assert (sample["completion_ids"], sample["finished"]) == ([5, turn_end], True)
-    assert GenerationConfig.from_pretrained(tmp_path / "model").eos_token_id == [tokenizer.eos_token_id, turn_end]
+    assert GenerationConfig.from_pretrained(tmp_path / "model").eos_token_id == [
+        tokenizer.eos_token_id,
+        turn_end,
+    ]
 
 
 def test_a_template_that_prints_the_date_keeps_the_runs_first_day(tmp_path):
@@ -213,7 +248,13 @@ def test_a_template_that_prints_the_date_keeps_the_runs_first_day(tmp_path):
 
 
 def test_eval_and_a_dry_run_show_whole_conversations_and_the_share_of_errors(tmp_path, capsys):
-    task = {"model": model_for(QWEN), "tokenizer": QWEN, "prompts": ["hi"], "reward": "finished", "tools": add}
+    task = {
+        "model": model_for(QWEN),
+        "tokenizer": QWEN,
+        "prompts": ["hi"],
+        "reward": "finished",
+        "tools": add,
+    }
     with speaking(ids_of([call() + call("nothing"), "3"], QWEN)):
         result = tetherlm.evaluate(**task, num_generations=2, max_completion_length=400)
         tetherlm.train_grpo(**task, output_dir=tmp_path, dry_run=True, max_completion_length=400)

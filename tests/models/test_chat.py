@@ -1,11 +1,11 @@
 import pytest
-
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
-from tetherlm.models.tokenizing import Tokenizing
+
 from tests.tiny import byte_tokenizer, tiny_tokenizer
 from tetherlm.errors import InputError
 from tetherlm.models.chat import Ask, PromptEncoder
+from tetherlm.models.tokenizing import Tokenizing
 from tetherlm.settings import ChatOptions
 
 HI = [{"role": "user", "content": "hi"}]
@@ -42,7 +42,9 @@ def test_a_special_token_in_a_message_stays_text_with_one_warning(caplog):
     asks = [Ask([{"role": role, "content": text}, *HI], "a.jsonl:1") for role in ("user", "system")]
     for ask, ids, turns in zip(asks, encoder.encode(asks), (4, 3), strict=True):
         assert ids.count(tokenizer.convert_tokens_to_ids("<|im_start|>")) == turns
-        assert tokenizer.decode(ids) == tokenizer.apply_chat_template(ask.prompt, tokenize=False, add_generation_prompt=True)
+        assert tokenizer.decode(ids) == tokenizer.apply_chat_template(
+            ask.prompt, tokenize=False, add_generation_prompt=True
+        )
     [warning] = caplog.messages
     assert "a.jsonl:1" in warning and "--chat off" in warning
 

@@ -25,7 +25,7 @@ def module():
 
 @pytest.fixture
 def folder(module, tmp_path):
-    save_model(tmp_path, module, tiny_tokenizer(), torch.float32, {})
+    save_model(tmp_path, module, ModelSource(module, tiny_tokenizer()).files_to_save(), torch.float32, {})
     return tmp_path
 
 

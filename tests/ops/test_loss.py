@@ -75,7 +75,12 @@ def test_divisors():
 @pytest.mark.parametrize("level", ["token", "sequence"])
 @pytest.mark.parametrize(
     ("loss_type", "high", "kl"),
-    [("cispo", 1.1, "k3-ratio-loss"), ("dapo", 0.05, "k3-loss"), ("grpo", 0.05, "k3-ratio-loss"), ("dr_grpo", 0.3, "k3-loss")],
+    [
+        ("cispo", 1.1, "k3-ratio-loss"),
+        ("dapo", 0.05, "k3-loss"),
+        ("grpo", 0.05, "k3-ratio-loss"),
+        ("dr_grpo", 0.3, "k3-loss"),
+    ],
 )
 def test_losses_and_gradients_equal_trls_on_the_same_numbers(loss_type, high, kl, level):
     from trl import GRPOTrainer
@@ -99,9 +104,13 @@ def test_losses_and_gradients_equal_trls_on_the_same_numbers(loss_type, high, kl
     )
     trainer.accelerator.reduce = lambda values, **_: values
     trainer._get_per_token_logps_and_entropies.return_value = logps, logps.detach(), None
-    inputs = dict.fromkeys(["prompt_ids", "prompt_mask", "completion_ids", "completion_mask"], torch.ones(6, 5).long())
+    inputs = dict.fromkeys(
+        ["prompt_ids", "prompt_mask", "completion_ids", "completion_mask"], torch.ones(6, 5).long()
+    )
     inputs |= {"tool_mask": mask.long(), "advantages": advantages, "num_items_in_batch": mask.sum()}
-    expected = GRPOTrainer._compute_loss(trainer, None, inputs | {"old_per_token_logps": old, "ref_per_token_logps": ref})
+    expected = GRPOTrainer._compute_loss(
+        trainer, None, inputs | {"old_per_token_logps": old, "ref_per_token_logps": ref}
+    )
     objective = Objective(kl, 0.1, 0.1, high, loss_type == "cispo", level == "sequence")
     loss, clipped = objective.loss(logps, old, ref, advantages, mask, row_weights(mask.sum(1), loss_type, 7))
     assert 0 < clipped < mask.sum()

@@ -21,6 +21,7 @@ from tetherlm.rewards import event_loop
 def as_in_a_process_with_no_async_tool(monkeypatch):
     monkeypatch.setattr(event_loop, "_loops", [])
 
+
 # pytest-timeout's other method would take SIGALRM, which some of these rewards use.
 pytestmark = pytest.mark.timeout(120, method="thread")
 

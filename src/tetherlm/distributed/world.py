@@ -14,6 +14,7 @@ from torch.distributed import ProcessGroup
 from tetherlm.distributed.devices import choose_device
 from tetherlm.distributed.interrupts import Interrupts
 from tetherlm.errors import InputError, Interrupted, RunError, TetherError
+from tetherlm.text import first_line
 
 T = TypeVar("T")
 S = TypeVar("S", bound=Sequence[Any])
@@ -105,7 +106,7 @@ class World:
             if self.size == 1 or isinstance(error, torch.OutOfMemoryError):
                 raise
             raise RunError(
-                f"Lost contact with another process of this job ({_first_line(error)}). Its own output has "
+                f"Lost contact with another process of this job ({first_line(error)}). Its own output has "
                 "the cause; if there is none, it was killed, perhaps for lack of memory."
             ) from error
 
@@ -123,7 +124,7 @@ def join_world(device_name: str) -> Iterator[World]:
             groups = _new_groups(device, stack) if _connect() > 1 else []
         except (RuntimeError, ValueError) as error:
             raise RunError(
-                f"Could not join the other processes of this job ({_first_line(error)}). Start them all with "
+                f"Could not join the other processes of this job ({first_line(error)}). Start them all with "
                 "torchrun, or unset WORLD_SIZE to run alone."
             ) from error
         yield World(device, *groups)
@@ -146,7 +147,3 @@ def _new_groups(device: torch.device, stack: ExitStack) -> list[ProcessGroup]:
     # NCCL takes its buffers when it first connects, and the memory plan must see them.
     distributed.all_reduce(torch.zeros(1, device=device), group=groups[-1])
     return [groups[0], groups[-1]]
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0][:200]

@@ -60,7 +60,7 @@ def reward_groups(
     groups = [
         Group(
             prompt.row,
-            prompt.prompt,
+            played.prompts[start],
             tuple(episodes[start : start + size]),
             tuple(rewards[start : start + size]),
         )

@@ -14,6 +14,7 @@ from tetherlm.rewards.failure import USER_ERRORS, describe_exception
 from tetherlm.rewards.fingerprint import code_of
 from tetherlm.rewards.loading import LoadedFiles, load_object
 from tetherlm.settings import EpisodeOptions
+from tetherlm.text import listed
 
 Function = Callable[..., object]
 
@@ -82,9 +83,8 @@ class Toolkit:
                     and parameter.name not in {*names, "prompt", "seed"}
                 ):
                     raise InputError(
-                        f"{kind.__name__}.reset needs the argument {parameter.name!r}, but the prompts have "
-                        f"no such column (columns: {', '.join(map(repr, ['prompt', *names]))}). Add the column, "
-                        "or rename the argument."
+                        f"{kind.__name__}.reset needs the argument {parameter.name!r}, but the columns are "
+                        f"{listed(['prompt', *names])}. Add that column, or rename the argument."
                     )
 
     def _kind_made_by(self, factory: Function, label: str) -> type:

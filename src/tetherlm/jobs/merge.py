@@ -7,6 +7,7 @@ import torch
 
 from tetherlm import files
 from tetherlm.errors import InputError, RunError
+from tetherlm.files import expand_home
 from tetherlm.models.adapters import without_peft
 from tetherlm.models.saving import save_model
 from tetherlm.models.source import ModelSource
@@ -14,7 +15,7 @@ from tetherlm.settings import MergeSettings
 
 
 def merge(settings: MergeSettings) -> Path:
-    folder = Path(settings.output_dir).expanduser().resolve()
+    folder = expand_home(settings.output_dir).resolve()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(
             f"{settings.output_dir} is not empty, and is never overwritten. Choose a new --output-dir."

@@ -5,9 +5,9 @@ from typing import Any
 
 from tetherlm.corpus.corpus import Corpus
 from tetherlm.report.held_out import same_prompts
-from tetherlm.text import shorten
 from tetherlm.report.tables import held_out_rows
 from tetherlm.report.wording import conversation, number, percent, steps
+from tetherlm.text import shorten
 from tetherlm.training.result import DryRun, RunResult
 
 _EXAMPLES = 3

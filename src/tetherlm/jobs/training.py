@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
-from pathlib import Path
 
 import torch
 
 from tetherlm.errors import InputError
+from tetherlm.files import expand_home
 from tetherlm.jobs.opening import Trainable
 from tetherlm.memory.plan import Plan, Workload
 from tetherlm.memory.planner import Planner
@@ -29,8 +29,8 @@ _MOST_PROMPTS_SHOWN = 100
 
 @contextmanager
 def opened_run(kind: Kind, settings: RunOptions, progress: Progress) -> Iterator[Run]:
-    folder = Path(settings.output_dir).expanduser()
-    if isinstance(settings.model, str) and Path(settings.model).expanduser().resolve().is_relative_to(
+    folder = expand_home(settings.output_dir)
+    if isinstance(settings.model, str) and expand_home(settings.model).resolve().is_relative_to(
         folder.resolve() / "model"
     ):
         raise InputError(
@@ -68,7 +68,7 @@ def plan_memory(
 ) -> Planner:
     stored = (run.folder.record or {}).get("plan")
     return run.stack.enter_context(
-        Planner(*trainable, workload, run.world, budget, stored and Plan.from_stored(stored), release)
+        Planner(*trainable, workload, run.world, budget, Plan.from_stored(stored), release)
     )
 
 

@@ -1,6 +1,5 @@
 """The memory plan: how much is done at once. It changes no random number, and gradients only by rounding."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -42,14 +41,11 @@ class Plan:
         }
 
     @classmethod
-    def from_stored(cls, stored: Mapping[str, int]) -> "Plan":
-        return cls(
-            stored["rollout_rows"],
-            stored["micro_batch_tokens"],
-            stored["checkpoint_above"],
-            stored["split_above"],
-            stored["head_tile"],
-        )
+    def from_stored(cls, stored: object) -> "Plan | None":
+        """None if run.json has no whole plan."""
+        names = "rollout_rows", "micro_batch_tokens", "checkpoint_above", "split_above", "head_tile"
+        sizes = [stored.get(name) for name in names] if isinstance(stored, dict) else [None]
+        return cls(*sizes) if all(isinstance(size, int) and size > 0 for size in sizes) else None  # type: ignore[arg-type]
 
     def micro_batch_limit(self, shared: int) -> int:
         """The most tokens to pack together, if a new micro-batch would compute `shared` of them again."""

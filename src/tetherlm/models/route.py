@@ -9,6 +9,7 @@ import torch
 from tetherlm.models.hook import UnsupportedModel
 from tetherlm.ops.backend import PYTORCH, Backend
 from tetherlm.ops.twins import AttentionShape
+from tetherlm.text import first_line
 
 log = logging.getLogger(__name__)
 
@@ -67,6 +68,6 @@ class AidFailed(Exception):
 
 def reason_of(error: Exception) -> str:
     """One line, for a message that says why a path was not taken."""
-    line = str(error).strip().replace(":\n", ": ").split("\n")[0].rstrip(".")[:200]
+    line = first_line(error)
     is_ours = isinstance(error, UnsupportedModel | AidFailed)
     return line if is_ours else f"a trial raised {type(error).__name__} ({line})"

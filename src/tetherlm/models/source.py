@@ -23,9 +23,11 @@ from transformers.utils import find_adapter_config_file
 
 import tetherlm.ngram  # noqa: F401  (registers the n-gram model with the Auto classes)
 from tetherlm.errors import InputError
+from tetherlm.files import expand_home
 from tetherlm.models.adapters import load_adapter
 from tetherlm.models.saving import SideFiles, no_progress_bars
 from tetherlm.models.template import ChatTemplate, read_template
+from tetherlm.text import first_line
 
 
 class ModelSource:
@@ -171,7 +173,7 @@ class ModelSource:
         except (InputError, MemoryError):
             raise
         except Exception as error:  # transformers, its hub and safetensors share no base class
-            reason = str(error).strip().split("\n")[0]
+            reason = first_line(error)
             if "trust_remote_code" in str(error):
                 reason, fix = (
                     "it comes with code of its own",
@@ -181,12 +183,12 @@ class ModelSource:
                 fix = "Weights must be safetensors, since other formats can run code as they load."
             else:
                 fix = "Give a model's folder, or its Hugging Face name (a gated one needs `hf auth login`)."
-            raise InputError(f"Cannot load the model {self._base!r}: {reason.rstrip('.')}. {fix}") from error
+            raise InputError(f"Cannot load the model {self._base!r}: {reason}. {fix}") from error
 
 
 def _absolute_if_local(name: str) -> str:
     """An adapter records where its base model is, so a folder must be named from anywhere."""
-    folder = Path(name).expanduser()
+    folder = expand_home(name)
     is_path = name.startswith((".", "/", "~")) or name.count("/") > 1 or (folder.parent / "run.json").exists()
     if not name or (is_path and not folder.exists()):
         raise InputError(f"The model is {name!r}, but there is no such folder. Check the path.")

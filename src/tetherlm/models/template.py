@@ -1,18 +1,20 @@
 """A model's chat template: conversations to ids, with every message's text kept as text."""
 
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from importlib import resources
-from pathlib import Path
 from typing import Any
 
 import jinja2
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from tetherlm.errors import InputError
+from tetherlm.files import expand_home
 from tetherlm.models.tokenizing import Guard, Tokenizing
+from tetherlm.text import first_line
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +25,7 @@ Schemas = Sequence[Mapping[str, Any]]
 CHATML_TOOLS = "chatml-tools"
 # Stands for a message's text in a trial conversation.
 PLACEHOLDER = "placeholder"
+_DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 class ChatTemplate:
@@ -35,7 +38,7 @@ class ChatTemplate:
         today: datetime | None = None,
     ) -> None:
         self.tokenizing, self.tokenizer = tokenizing, tokenizing.tokenizer
-        self._variables = {"strftime_now": (today or datetime.now()).strftime, **(variables or {})}
+        self._variables, self._today = dict(variables or {}), today or datetime.now()
         self._has_warned = False
 
     def render(self, messages: Messages, location: str, tools: Schemas = (), for_reply: bool = True) -> str:
@@ -101,6 +104,9 @@ class ChatTemplate:
     def _apply(self, messages: Messages, location: str, tools: Schemas, **options: bool) -> str:
         variables = self._variables | ({"tools": list(tools)} if tools else {})
         try:
+            # transformers passes no function to a template, so the dates are written into its text.
+            text = self.tokenizer.get_chat_template(variables.get("chat_template"), variables.get("tools"))
+            variables["chat_template"] = _DATE.sub(lambda call: repr(self._today.strftime(call[2])), text)
             return self.tokenizer.apply_chat_template(messages, tokenize=False, **options, **variables)
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise InputError(
@@ -123,7 +129,7 @@ def read_template(name: str, tokenizer: PreTrainedTokenizerBase) -> str:
         return text.replace("'<|im_end|>\\n'", "eos_token + '\\n'")
     fix = f"Give a Jinja file, a model's name or folder, or {CHATML_TOOLS}."
     try:
-        path = Path(name).expanduser()
+        path = expand_home(name)
         is_file = path.is_file() or path.suffix in (".jinja", ".j2")
         template = (
             path.read_text(encoding="utf-8-sig")
@@ -131,7 +137,7 @@ def read_template(name: str, tokenizer: PreTrainedTokenizerBase) -> str:
             else AutoTokenizer.from_pretrained(path if path.is_dir() else name).get_chat_template()
         )
     except (OSError, ValueError, RuntimeError) as error:
-        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        reason = first_line(error)
         raise InputError(f"chat_template_path (--chat-template-path) is {name!r}: {reason}. {fix}") from error
     if "messages" not in template:
         raise InputError(

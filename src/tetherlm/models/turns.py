@@ -41,8 +41,7 @@ class Turns:
             raise InputError(f"This model's chat template cannot show tools. {_FIX}")
         trials = [("a tool's result", {"role": "tool", "name": _NAME})] * with_tools
         for what, message in trials + [("a user's reply", {"role": "user"})] * with_replies:
-            ids = self.inserted([message | {"content": "1234"}], f"A trial with {what}")
-            if "1234" not in self._tokenizing.decode(ids):
+            if "a_trial_text" not in self._from_end_token([message | {"content": "a_trial_text"}], "A trial"):
                 raise InputError(
                     f"This model's chat template cannot show {what} after a turn's end token. {_FIX}"
                 )
@@ -72,13 +71,15 @@ class Turns:
 
     def inserted(self, messages: Messages, location: str) -> list[int]:
         """What follows a turn's end token: these tool results or this reply, and the next turn's opening."""
-        turn = _calling(messages[0]["name"]) if messages[0]["role"] == "tool" else _saying()
-        if PLACEHOLDER not in self._after_question([turn], for_reply=False):
-            turn = _saying()  # Some templates leave the calls to the turn's text.
+        # With the end token, so that what follows is tokenized as it is in the middle of a text.
+        return self._tokenizing.encode([self._from_end_token(messages, location)])[0][1:]
+
+    def _from_end_token(self, messages: Messages, location: str) -> str:
+        is_result = messages[0]["role"] == "tool"
+        turn = _calling(messages[0]["name"]) if is_result and self._renders_calls else _saying()
         text = self._after_question([turn, *messages], location)
         found = re.search(f"{PLACEHOLDER}.*?({self._ends})", text, re.DOTALL)
-        # From the end token on, so that what follows is tokenized as it is in the middle of a text.
-        return self._tokenizing.encode([text[found.start(1) :]])[0][1:] if found else []
+        return text[found.start(1) :] if found else ""
 
     def _after_question(self, messages: Messages, location: str = "A trial", for_reply: bool = True) -> str:
         conversation = [{"role": "user", "content": "a_trial_question"}, *messages]
@@ -87,12 +88,17 @@ class Turns:
         return text.partition("a_trial_question")[2]
 
     @cached_property
+    def _renders_calls(self) -> bool:
+        """Some templates leave the calls to the turn's text, and only describe their form."""
+        return PLACEHOLDER in self._after_question([_calling(_NAME)], for_reply=False)
+
+    @cached_property
     def _call_format(self) -> dict[str, object]:
         """A response template for `parse_response`: the tokenizer's own, or one learnt from a call."""
         if own := getattr(self._tokenizing.tokenizer, "response_template", None):
             return own
         rendered = self._after_question([_calling(_NAME)], for_reply=False)
-        if _NAME not in rendered:
+        if not self._renders_calls:
             rendered = self._template.render([{"role": "user", "content": "?"}], "A trial", _SCHEMAS)
         content: dict[str, object] = {"close_pattern": rf"(?:{self._ends})\s*", "content": "text"}
         named = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}

@@ -12,7 +12,7 @@ from tetherlm.prompts.unseen import Row, unseen_text
 from tetherlm.readers.messages import Message, messages_in_text, read_messages
 from tetherlm.readers.names import ANSWER_NAMES, PROMPT_NAMES, REPLY_NAMES, fold
 from tetherlm.readers.records import Record
-from tetherlm.settings import TaskOptions, flag
+from tetherlm.settings import ColumnOptions, flag
 from tetherlm.text import excerpt, listed, shorten
 
 logger = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 _ALPACA_INPUTS = ("input", "context")
 
 
-def named_columns(options: TaskOptions) -> list[str]:
+def named_columns(options: ColumnOptions) -> list[str]:
     """The columns that the settings name."""
     names = [options.prompt_column, options.answer_column, *names_in(options.prompt_template or "")]
     return [dotted(name) for name in names if name]
@@ -29,7 +29,10 @@ def named_columns(options: TaskOptions) -> list[str]:
 class Columns:
     """The choice of columns, made once from the first records and then applied to each."""
 
-    def __init__(self, located: Sequence[tuple[str, Record]], options: TaskOptions) -> None:
+    def __init__(
+        self, located: Sequence[tuple[str, Record]], options: ColumnOptions, may_be_empty: bool = False
+    ) -> None:
+        self._may_be_empty = may_be_empty
         self._sample = sample = Sample(located)
         self._template: Template | None = None
         self._prompt: Column = ()
@@ -52,13 +55,16 @@ class Columns:
         self._own_key = self._prompt[0] if len(self._prompt) == 1 else None
         if not self._answer and any(reply.get("tool_calls") for reply in self._replies):
             logger.warning("A final assistant turn calls tools. Only its text becomes the answer.")
-        if not self._template:
+        # An environment is given every column, and decides what the model sees.
+        if not self._template and not may_be_empty:
             self._warn_of_unseen_text(located)
 
     def describe(self, has_answers: bool) -> str:
         prompt = "column " + " and ".join(map(shown, filter(None, [self._prompt, self._input])))
         if self._template:
             prompt = f"the template {excerpt(self._template.text)}"
+        elif not self._prompt:
+            prompt = "the environment's"
         if not self._answer:
             answer = "the answer is the final assistant turn" if has_answers else "there is no answer column"
             return f"the prompt is {prompt}; {answer}"
@@ -82,7 +88,7 @@ class Columns:
             empty = not any(turn["content"].strip() for turn in spoken)
         else:
             empty = not prompt.strip()
-        if empty:
+        if empty and not self._may_be_empty:
             raise InputError(f"{location}: the prompt is empty. Fill it in, or remove the row.")
         if self._answer:
             given = value_at(record, self._answer)
@@ -94,7 +100,7 @@ class Columns:
     def _whole_prompt(self, location: str, record: Record) -> str | list[Message]:
         if self._template:
             return self._template.fill(location, record)
-        value = value_at(record, self._prompt)
+        value = value_at(record, self._prompt) if self._prompt else ""
         if isinstance(value, list):
             return self._conversation(value, location)
         text = as_text(value, self._prompt, location, record)
@@ -119,6 +125,8 @@ class Columns:
     def _usual_prompt(self, answer: Column) -> tuple[Column, Column]:
         """The prompt's column, and in Alpaca's layout the input that goes with the instruction."""
         prompt = self._usual(PROMPT_NAMES, "prompt", taken=[answer])
+        if not prompt and self._may_be_empty:
+            return (), ()
         if not prompt:
             raise InputError(
                 f"{self._sample.location}: no column has a usual name for a prompt, such as 'prompt' or "

@@ -19,7 +19,7 @@ from tetherlm.readers.messages import Message
 from tetherlm.readers.objects import check_rows
 from tetherlm.readers.paths import STANDARD_INPUT, existing_path
 from tetherlm.readers.records import LocatedRecords, Record
-from tetherlm.settings import TaskOptions
+from tetherlm.settings import ColumnOptions
 
 logger = logging.getLogger(__name__)
 
@@ -92,23 +92,29 @@ def check_source(source: Any) -> None:
 
 
 def load_prompts(
-    source: Any, options: TaskOptions, *, accept: Accept, on_progress: Callable[[int], None] | None = None
+    source: Any,
+    options: ColumnOptions,
+    *,
+    accept: Accept,
+    on_progress: Callable[[int], None] | None = None,
+    may_be_empty: bool = False,
 ) -> PromptSet:
     """Read and check every row of a file, store, list or `datasets.Dataset`.
 
     `accept` sees the rows in batches. It raises `InputError` for a bad one, or returns False to skip it.
+    Prompts `may_be_empty`, or have no column, where an environment adds to them.
     """
     check_source(source)
     is_path = isinstance(source, str | os.PathLike)
     name = redact(os.fspath(source)) if is_path else f"The {type(source).__name__}"
-    loading = _Loading(name, options)
+    loading = _Loading(name, options, may_be_empty)
     with _open_records(source, options) as records:
         corpus = spool_records(loading.stored_rows(records, accept, on_progress))
     return PromptSet(corpus, loading.skipped, list(loading.column_names))
 
 
 @contextmanager
-def _open_records(source: Any, options: TaskOptions) -> Iterator[LocatedRecords]:
+def _open_records(source: Any, options: ColumnOptions) -> Iterator[LocatedRecords]:
     if not isinstance(source, str | os.PathLike):
         yield python_records(source)
     elif (name := os.fspath(source)) != STANDARD_INPUT and is_store(name):
@@ -127,17 +133,17 @@ def _open_records(source: Any, options: TaskOptions) -> Iterator[LocatedRecords]
 class _Loading:
     """One pass over a source, and what it has learned so far."""
 
-    def __init__(self, name: str, options: TaskOptions) -> None:
+    def __init__(self, name: str, options: ColumnOptions, may_be_empty: bool) -> None:
         self.skipped = 0
         self.column_names: dict[str, None] = {}
-        self._name, self._options = name, options
+        self._name, self._options, self._may_be_empty = name, options, may_be_empty
 
     def stored_rows(
         self, records: LocatedRecords, accept: Accept, on_progress: Callable[[int], None] | None
     ) -> LocatedRecords:
         rows, columns = 0, None
         while batch := _next_batch(records):
-            columns = columns or Columns(batch, self._options)
+            columns = columns or Columns(batch, self._options, self._may_be_empty)
             prompts = [
                 Prompt(row, location, *columns.split(location, record))
                 for row, (location, record) in enumerate(batch, rows)

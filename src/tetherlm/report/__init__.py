@@ -6,6 +6,7 @@ from pathlib import Path
 
 from tetherlm import files
 from tetherlm.errors import InputError, RunError
+from tetherlm.files import expand_home
 from tetherlm.report.history import read_runs
 from tetherlm.report.page import render
 from tetherlm.runs.folder import REPORT
@@ -15,11 +16,11 @@ def write_report(
     run_folders: Sequence[str | os.PathLike[str]], output: str | os.PathLike[str] | None = None
 ) -> Path:
     """Write the page and return its path: by default report.html in a single run's folder, else here."""
-    folders = [Path(folder).expanduser() for folder in run_folders]
+    folders = [expand_home(folder) for folder in run_folders]
     if output is None:
         path = folders[0] / REPORT if len(folders) == 1 else Path(REPORT)
     else:
-        path = Path(output).expanduser()
+        path = expand_home(output)
     if path.exists() and not (path.is_file() and path.suffix.lower() in (".html", ".htm")):
         raise InputError(f"{path} exists and is not an .html file. Give --output a name such as {REPORT}.")
     page = render(read_runs(folders)).encode()

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from tetherlm.report.held_out import same_prompts
 from tetherlm.report.history import Row, Run, number_at
-from tetherlm.report.wording import MISSING, conversation, duration, number, percent, setting, size
+from tetherlm.report.wording import MISSING, conversation, duration, number, percent, setting
+from tetherlm.text import size_text
 
 _SHOWN_SAMPLES = 4
 _SHOWN_EXAMPLES = 8
@@ -77,7 +78,9 @@ def time_slices(run: Run) -> list[Slice]:
 
 def memory_slices(run: Run) -> list[Slice]:
     parts = (run.record.get("plan") or {}).get("parts") or {}
-    return _slices({name.replace("_", " "): number_at(value) or 0 for name, value in parts.items()}, size)
+    return _slices(
+        {name.replace("_", " "): number_at(value) or 0 for name, value in parts.items()}, size_text
+    )
 
 
 def memory_figures(run: Run) -> list[tuple[str, str]]:
@@ -86,7 +89,9 @@ def memory_figures(run: Run) -> list[tuple[str, str]]:
         "planned": ("plan", "estimate"),
         "budget": ("plan", "budget"),
     }
-    return [(label, size(count)) for label, keys in places.items() if (count := number_at(run.record, *keys))]
+    return [
+        (label, size_text(count)) for label, keys in places.items() if (count := number_at(run.record, *keys))
+    ]
 
 
 def plan_knobs(run: Run) -> Row:

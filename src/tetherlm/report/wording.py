@@ -1,11 +1,11 @@
 """Numbers and untrusted text, as the page shows them."""
 
 import json
-import math
 from collections.abc import Mapping
 
+from tetherlm.text import shorten
+
 MISSING = "–"
-_HEAD_CHARACTERS, _TAIL_CHARACTERS = 700, 700
 
 
 def number(value: float | None) -> str:
@@ -33,11 +33,6 @@ def duration(seconds: float) -> str:
     return f"{minutes} min" if minutes < 120 else f"{minutes // 60} h {minutes % 60} min"
 
 
-def size(count: float) -> str:
-    power = min(4, int(math.log2(max(count, 1)) // 10))
-    return f"{number(count / 1024**power)} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
-
-
 def setting(value: object) -> str:
     if value is None:
         return MISSING
@@ -62,7 +57,4 @@ def content_text(content: object) -> str:
 
 def shortened(text: str) -> str:
     """Keeps both ends, since an answer usually comes last."""
-    omitted = len(text) - _HEAD_CHARACTERS - _TAIL_CHARACTERS
-    if omitted < 100:
-        return text
-    return f"{text[:_HEAD_CHARACTERS]}\n[… {omitted:,} characters left out …]\n{text[-_TAIL_CHARACTERS:]}"
+    return shorten(text, 700, tail=700)

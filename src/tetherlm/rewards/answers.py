@@ -14,7 +14,7 @@ from tetherlm.rewards.boxes import last_box, marked_answer
 from tetherlm.rewards.expressions import Verifier
 from tetherlm.rewards.numbers import concluding_number, last_number, only_number
 from tetherlm.rewards.reward import Reward, RewardBatch, RewardLog
-from tetherlm.rewards.values import brief
+from tetherlm.text import excerpt
 
 logger = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ class _MatchesAnswer(Reward, Generic[Answer]):
         if "answer" not in names:
             raise InputError(
                 f"The reward {self.label!r} compares with an answer, but the prompts have no answer column "
-                f"(columns: {brief(sorted(names))}). Name it with --answer-column."
+                f"(columns: {excerpt(sorted(names))}). Name it with --answer-column."
             )
 
     def check_row(self, columns: Mapping[str, object], location: str) -> None:
@@ -60,7 +60,7 @@ class _MatchesAnswer(Reward, Generic[Answer]):
         answer = self.read_answer(str(given)) if isinstance(given, str | int | float | Decimal) else None
         if answer is None:
             raise InputError(
-                f"{location}: the answer is {brief(given)}, but the reward {self.label!r} needs "
+                f"{location}: the answer is {excerpt(given)}, but the reward {self.label!r} needs "
                 f"{self.needs}. Fix the row, or choose another column with --answer-column."
             )
         return answer
@@ -124,7 +124,7 @@ class Math(_MatchesAnswer[str]):
             self._given_up += 1
             if self._given_up.bit_count() == 1:
                 logger.warning(
-                    f"The reward 'math' gave up comparing {brief(reply)} with {brief(answer)}, so the "
+                    f"The reward 'math' gave up comparing {excerpt(reply)} with {excerpt(answer)}, so the "
                     f"completion scores 0 ({self._given_up} so far)."
                 )
         return bool(equal)

@@ -1,10 +1,10 @@
 """Waiting for async rewards, side by side, from plain code."""
 
 import asyncio
-from contextlib import suppress
 import threading
 from collections.abc import Awaitable, Sequence
 from concurrent.futures import wait
+from contextlib import suppress
 
 from tetherlm.rewards.deadline import GRACE_SECONDS, Overdue, call_within
 from tetherlm.rewards.event_loop import loop_to_run_here, submit
@@ -26,7 +26,9 @@ def outcomes_within(seconds: float, awaitables: Sequence[Awaitable[object]]) -> 
             future.cancel()
 
 
-def _outcomes_here(loop: asyncio.AbstractEventLoop, seconds: float, awaitables: Sequence[Awaitable[object]]) -> list[object]:
+def _outcomes_here(
+    loop: asyncio.AbstractEventLoop, seconds: float, awaitables: Sequence[Awaitable[object]]
+) -> list[object]:
     def run(tasks: list[asyncio.Task[object]], seconds: float) -> None:
         # asyncio's own timeout cannot fire while a coroutine blocks the loop.
         with suppress(Overdue):

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tetherlm.errors import InputError
+from tetherlm.files import expand_home
 from tetherlm.rewards.reward import Reward, RewardBatch, RewardLog
+from tetherlm.text import first_line
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -74,7 +76,7 @@ class Classifier(Reward):
     def _load(self, device: str) -> "PreTrainedModel":
         from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-        source = str(Path(self._source).expanduser()) if self._source.startswith("~") else self._source
+        source = str(expand_home(self._source)) if self._source.startswith("~") else self._source
         try:
             model, report = AutoModelForSequenceClassification.from_pretrained(
                 source,
@@ -85,7 +87,7 @@ class Classifier(Reward):
             )
             self._tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=self._trust_remote_code)
         except Exception as error:
-            reason = str(error).strip().partition("\n")[0]
+            reason = first_line(error)
             raise InputError(
                 f"The reward {self.label!r} cannot load {self._source!r}. Give the name or folder of a "
                 f"sequence classifier saved as safetensors. ({reason})"

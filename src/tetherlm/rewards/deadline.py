@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 # Time for a function to clean up before it is interrupted again.
-_GRACE_SECONDS = 0.25
+GRACE_SECONDS = 0.25
 _TRIES_BEFORE_WARNING = 20
 
 
@@ -102,7 +102,7 @@ class _Deadline:
     def _watch(self) -> None:
         wait, tries = self._seconds, 0
         while not self._done.wait(wait):
-            wait, tries = _GRACE_SECONDS, tries + 1
+            wait, tries = GRACE_SECONDS, tries + 1
             if self._on_main_thread:
                 signal.pthread_kill(self._thread, signal.SIGVTALRM)
             elif _guarded_frames(sys._current_frames().get(self._thread)):
@@ -119,7 +119,7 @@ class _Deadline:
         frames = _guarded_frames(frame)
         if not frames or time.monotonic() < self._due:
             return
-        self._due = time.monotonic() + _GRACE_SECONDS
+        self._due = time.monotonic() + GRACE_SECONDS
         self.interruptions += 1
         if self.interruptions > 1:
             # It caught the last one, as a retry loop with a bare `except:` does. So raise again, from a

@@ -5,6 +5,8 @@ import sysconfig
 import traceback
 from pathlib import Path
 
+from tetherlm.text import shorten
+
 # Graders that run a model's code meet its exit(). Ctrl-C is not among these: it stops the run.
 USER_ERRORS = (Exception, SystemExit, asyncio.CancelledError)
 
@@ -20,7 +22,7 @@ def describe_exception(error: BaseException) -> str:
     """Its type and message, and the last line of the user's own code that it passed through."""
     message = " ".join(str(error).split())
     message = message if message.isprintable() else repr(message)
-    summary = f"{type(error).__name__}: {message[:300]}" if message else type(error).__name__
+    summary = f"{type(error).__name__}: {shorten(message, 300)}" if message else type(error).__name__
     return summary + user_line(error)
 
 

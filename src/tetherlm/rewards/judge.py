@@ -20,8 +20,9 @@ from tetherlm.rewards.loading import LoadedFiles
 from tetherlm.rewards.reward import Reward, RewardBatch, RewardLog
 from tetherlm.rewards.specs import load_reward
 from tetherlm.rewards.tags import SpecialTokens
-from tetherlm.rewards.values import as_list, as_number, brief
+from tetherlm.rewards.values import as_list, as_number
 from tetherlm.settings import TaskOptions
+from tetherlm.text import excerpt
 
 __all__ = ["Judge", "RewardBatch", "Scores", "SpecialTokens"]
 
@@ -160,7 +161,7 @@ class Judge:
         if isinstance(outcome, BaseException):
             return f"raised {describe_exception(outcome)}", "Fix the function"
         if not isinstance(outcome, list):
-            return f"returned {brief(outcome)}, not a list,", one_each
+            return f"returned {excerpt(outcome)}, not a list,", one_each
         if len(outcome) != rows:
             return f"returned {len(outcome)} values, not {rows},", one_each
         for column, values in log.extras.items():
@@ -176,11 +177,11 @@ class Judge:
         scale = max(1.0, abs(self._weights[index]))
         for row, (value, number) in enumerate(zip(values, numbers, strict=True)):
             if value is not None and (number is None or not abs(number) * scale <= _LARGEST_REWARD):
-                where = f"{batch.locations[row]} (completion {brief(batch.completions[row])})"
+                where = f"{batch.locations[row]} (completion {excerpt(batch.completions[row])})"
                 fix = "Return a finite number, or None for no score"
                 if number is not None and abs(number) <= _LARGEST_REWARD:
                     fix = "Times its weight, that is too large for float32. Lower --reward-weights"
-                self._fail(self.names[index], f"returned {brief(value)} for {where}.", fix)
+                self._fail(self.names[index], f"returned {excerpt(value)} for {where}.", fix)
                 failed.add(row)
                 numbers[row] = None
         return numbers

@@ -11,9 +11,10 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from tetherlm.errors import InputError
+from tetherlm.files import expand_home
 from tetherlm.rewards.failure import USER_ERRORS, describe_exception
 from tetherlm.rewards.fingerprint import code_of
-from tetherlm.rewards.values import brief
+from tetherlm.text import excerpt
 
 # The files that one job has run. Whatever it takes from one file shares that file's variables.
 LoadedFiles = dict[Path, ModuleType]
@@ -34,7 +35,7 @@ def load_object(spec: object, what: str, files: LoadedFiles | None = None) -> Lo
     """`what` is its word in messages, such as "tool". Give all of one job's calls the same `files`."""
     if callable(spec):
         return _from_object(spec)
-    subject = f"The {what} {brief(spec)}"
+    subject = f"The {what} {excerpt(spec)}"
     if not isinstance(spec, str):
         raise InputError(f"{subject} is neither a function nor a spec. {_FORMS}")
     subject = f"The {what} {spec!r}"
@@ -84,7 +85,7 @@ def _member(subject: str, module: ModuleType, name: str) -> Callable[..., Any]:
 
 def _run_file(subject: str, source: str, files: LoadedFiles) -> ModuleType:
     try:
-        path = Path(source).expanduser().resolve()
+        path = expand_home(source).resolve()
         text = path.read_bytes()
     except (OSError, ValueError, RuntimeError) as error:
         reason = getattr(error, "strerror", error)

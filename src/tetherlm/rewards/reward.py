@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tetherlm.rewards.tags import SpecialTokens
-from tetherlm.rewards.values import as_list, as_number, brief
+from tetherlm.rewards.values import as_list, as_number
+from tetherlm.text import excerpt
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class RewardLog:
     def log_metric(self, name: str, value: float) -> None:
         number = as_number(value)
         if number is None:
-            raise TypeError(f"log_metric({name!r}, ...) takes one number, not {brief(value)}")
+            raise TypeError(f"log_metric({name!r}, ...) takes one number, not {excerpt(value)}")
         # A mean over no rows is NaN, which is no reason to stop a run.
         if math.isfinite(number):
             self._metrics[str(name)].append(number)
@@ -66,7 +67,7 @@ class RewardLog:
     def log_extra(self, column: str, values: Sequence[Any]) -> None:
         entries = as_list(values, self._rows + 1)
         if entries is None:
-            raise TypeError(f"log_extra({column!r}, ...) takes a list, not {brief(values)}")
+            raise TypeError(f"log_extra({column!r}, ...) takes a list, not {excerpt(values)}")
         text = json.dumps(entries, default=_plain)
         self.extras.setdefault(str(column), []).extend(json.loads(text, parse_constant=lambda _: None))
 

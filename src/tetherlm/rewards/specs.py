@@ -9,8 +9,8 @@ from tetherlm.rewards.classifier import Classifier
 from tetherlm.rewards.function import UserFunction
 from tetherlm.rewards.loading import LoadedFiles, load_object, names_an_object
 from tetherlm.rewards.reward import Reward
-from tetherlm.rewards.values import brief
 from tetherlm.settings import TaskOptions
+from tetherlm.text import excerpt
 
 _FORMS = ["number", "math", "exact", "regex:PATTERN", "finished", "length", "classifier:MODEL[:LABEL]"]
 _CHOICES = f"Use {', '.join(_FORMS)}, FILE.py:FUNCTION or package.module:FUNCTION."
@@ -57,4 +57,4 @@ def _unknown(spec: str) -> InputError:
     forms = {form.partition(":")[0]: form for form in _FORMS}
     close = difflib.get_close_matches(spec.lower(), forms, n=1)
     fix = f"Did you mean {forms[close[0]]}?" if close else _CHOICES
-    return InputError(f"Unknown reward {brief(spec)}. {fix}")
+    return InputError(f"Unknown reward {excerpt(spec)}. {fix}")

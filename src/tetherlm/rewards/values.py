@@ -1,24 +1,11 @@
 """Reading what users' functions hand back: lists, arrays, tensors, generators and the numbers in them."""
 
 import math
-import reprlib
 from collections.abc import Iterable, Mapping, Set
 from decimal import Decimal
 from itertools import islice
 from numbers import Real
 from typing import Any
-
-_SHORT = reprlib.Repr()
-_SHORT.maxstring = _SHORT.maxother = 80
-_SHORT.maxlevel = 2
-
-
-def brief(value: Any) -> str:
-    """A value for a message: short, with control characters escaped."""
-    try:
-        return _SHORT.repr(value)
-    except ValueError:
-        return "an integer too long to show"
 
 
 def as_number(value: Any) -> float | None:

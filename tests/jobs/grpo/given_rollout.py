@@ -2,6 +2,7 @@
 
 import copy
 import tempfile
+from contextlib import contextmanager
 from typing import NamedTuple
 from unittest import mock
 
@@ -11,7 +12,6 @@ from tests.tiny import tiny_model, tiny_tokenizer
 from tests.tuning import logged, tune
 from tetherlm.episodes.groups import PlayedEpisode
 from tetherlm.episodes.player import Played, Player
-from contextlib import contextmanager
 from tetherlm.memory.planner import Planner
 from tetherlm.models.episode import Episode
 
@@ -68,7 +68,12 @@ def run_on(given, reference, *policies, plan=None, **options):
     def playing(player, prompts, round):
         groups = [given.rows()[prompt.row * size : (prompt.row + 1) * size] for prompt in prompts]
         played = [
-            PlayedEpisode(Episode.of(*row, given.mask), (0.0,) * sum(given.mask or [1] * len(row[1])), row[1][-1] in round.sampling.end_ids, "")
+            PlayedEpisode(
+                Episode.of(*row, given.mask),
+                (0.0,) * sum(given.mask or [1] * len(row[1])),
+                row[1][-1] in round.sampling.end_ids,
+                "",
+            )
             for group in groups
             for row in group
         ]

@@ -183,7 +183,11 @@ def test_a_reused_rollout_is_clipped_against_the_policy_that_sampled_it(high, pl
 
 
 def test_at_beta_0_episodes_with_no_advantage_get_no_backward_pass():
-    given, score, trained = UNEQUAL._replace(rewards=[0.0, 1.0, 2.0, 1.0] + [3.0] * 4), LanguageModel.score, []
+    given, score, trained = (
+        UNEQUAL._replace(rewards=[0.0, 1.0, 2.0, 1.0] + [3.0] * 4),
+        LanguageModel.score,
+        [],
+    )
 
     def noting(model, episodes, *rest):
         trained.extend(episodes * torch.is_grad_enabled())
@@ -192,5 +196,7 @@ def test_at_beta_0_episodes_with_no_advantage_get_no_backward_pass():
     with mock.patch.object(LanguageModel, "score", noting):
         outcome = run_on(given, tiny_model(), beta=0)
     assert sorted(list(one.completion_ids) for one in trained) == [given.completions[0], given.completions[2]]
-    assert_same_gradient(outcome.gradient, policy_gradient(tiny_model(), given, [-1, 0, 1, 0, 0, 0, 0, 0], 8 * 5))
+    assert_same_gradient(
+        outcome.gradient, policy_gradient(tiny_model(), given, [-1, 0, 1, 0, 0, 0, 0, 0], 8 * 5)
+    )
     assert all(sample["logprob"] < 0 for sample in outcome.samples)

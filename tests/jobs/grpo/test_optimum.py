@@ -14,8 +14,8 @@ from tests.tuning import logged
 from tetherlm.distributed.world import World
 from tetherlm.episodes.groups import EpisodeReward, Group, PlayedEpisode
 from tetherlm.jobs.grpo.loss import GrpoLoss
-from tetherlm.jobs.grpo.weighting import weigh
 from tetherlm.jobs.grpo.rollout import Rollout
+from tetherlm.jobs.grpo.weighting import weigh
 from tetherlm.memory.plan import Plan
 from tetherlm.models.episode import Episode
 from tetherlm.ops.loss import Objective
