@@ -111,7 +111,7 @@ def test_a_graph_that_is_faulty_at_load_is_not_used(cuda, fault, caplog):
 
 def tune_with(monkeypatch, model, folder, **aids):
     monkeypatch.setattr(
-        opening, "settle_route", lambda module, longest: settle_route(module, longest, **aids)
+        opening, "settle_route", lambda module, longest, _: settle_route(module, longest, **aids)
     )
     tune(model, folder, max_steps=2)
     return record(folder)

@@ -104,7 +104,10 @@ class Player:
         # With graphs the cache is kept for later steps, so it has room for any prompt.
         room = planner.workload.prompt_length if self.engines.model.route.graphs else longest
         return self.engines.new(
-            round.sampling, Capacity(slots, rooms, min(seats, slots), room, planner.forward_tokens)
+            round.sampling,
+            Capacity(
+                slots, rooms, min(seats, slots), room, planner.forward_tokens, planner.plan.packs_weights
+            ),
         )
 
 

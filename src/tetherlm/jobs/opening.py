@@ -8,16 +8,23 @@ import torch
 from torch import Tensor, nn
 
 from tetherlm.distributed.devices import choose_dtype
+from tetherlm.models.adapters import without_peft
 from tetherlm.models.language_model import LanguageModel
 from tetherlm.models.layers import our_forwards
 from tetherlm.models.loading import Lora, load_for_training, load_for_use
 from tetherlm.models.source import ModelSource
+from tetherlm.ngram import NgramModel
 from tetherlm.ops.backend import Backend
+from tetherlm.ops.native.backend import CPU
+from tetherlm.ops.native.library import CompilerError, library
 from tetherlm.rollout.check import settle_route
 from tetherlm.settings import ModelOptions, RunOptions
+from tetherlm.text import first_line
 from tetherlm.training.run import Run
 
 log = logging.getLogger(__name__)
+
+_SMALLEST_FOR_KERNELS = 2**19
 
 
 class Trainable(NamedTuple):
@@ -58,7 +65,7 @@ def routed(stack: ExitStack, module: nn.Module, longest: int, compiling: bool = 
     """For sequences of up to `longest` tokens. The module is stock again when `stack` closes."""
     stack.enter_context(our_forwards(module))
     if not next(module.parameters()).is_cuda:
-        return LanguageModel(module, settle_route(module, longest))
+        return LanguageModel(module, settle_route(module, longest, _cpu_kernels(module)))
     return LanguageModel(module, settle_route(module, longest, _gpu_kernels(), compiling, graphs=True))
 
 
@@ -69,3 +76,20 @@ def _gpu_kernels() -> Backend | None:
         log.warning("Running without kernels, which is slower: %s.", error)
         return None
     return GPU
+
+
+def _cpu_kernels(module: nn.Module) -> Backend | None:
+    """Compiling them takes a second or two, which a very small model would not earn back."""
+    if sum(weight.numel() for weight in module.parameters()) < _SMALLEST_FOR_KERNELS or isinstance(
+        module, NgramModel
+    ):
+        return None
+    try:
+        library(without_peft(module).get_input_embeddings().weight.dtype)
+    except CompilerError as error:
+        log.info(
+            "With a C compiler that has OpenMP, such as gcc, this would be faster. It failed: %s.",
+            first_line(error),
+        )
+        return None
+    return CPU

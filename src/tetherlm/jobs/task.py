@@ -74,7 +74,13 @@ class Task:
 
     def workload(self, groups: int, group_size: int, keeps_reference: bool = False) -> Workload:
         lengths = self.longest_prompt, self._options.max_completion_length, self._checker.lengths.shared
-        return Workload(groups, group_size, *lengths, keeps_reference)
+        return Workload(
+            groups,
+            group_size,
+            *lengths,
+            keeps_reference,
+            reward_bytes=self._code.judge.working_bytes(self.longest_prompt),
+        )
 
     def sampling(self) -> Sampling:
         options = self._options

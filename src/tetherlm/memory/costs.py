@@ -11,10 +11,12 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from tetherlm.memory.plan import Workload
 from tetherlm.models.check import probe_episodes
 from tetherlm.models.language_model import LanguageModel
+from tetherlm.models.packing import packed_bytes
 from tetherlm.ngram import NgramModel
 from tetherlm.ops.attention import BLOCK_QUERIES
 from tetherlm.ops.backend import PYTORCH
 from tetherlm.ops.head import TILE_COLUMNS
+from tetherlm.ops.linear import gains_from_packing
 
 # A float32 logit and the temporaries made from it.
 LOGIT_BYTES = 20
@@ -37,6 +39,9 @@ class Costs:
     forward_token: int
     token: int
     checkpointed_token: int
+    # The two optional copies, or 0 where they gain nothing: a token's logits, and the packed weights.
+    kept_logits: int
+    packed_weights: int
 
 
 def measure_costs(
@@ -74,8 +79,12 @@ def measure_costs(
         elif attends:
             slot += longest * 4 * layers * width * itemsize + workload.prompt_length * one_layer
 
-    sizes = room, slot, forward, token, min(token, checkpointed) if model.layers else token
+    sizes: tuple[int, ...] = room, slot, forward, token, min(token, checkpointed) if model.layers else token
     fixed = _fixed_parts(model, masters, workload, processes, loaded)
+    on_cpu = kind == "cpu" and route.fast
+    kept_logits = config.vocab_size * itemsize * (on_cpu and bool(masters))
+    packs = on_cpu and workload.samples and gains_from_packing(model.dtype, route.native)
+    sizes += kept_logits, packed_bytes(model.module) if packs else 0
     return Costs(fixed, *(math.ceil(size * _GAPS[kind]) for size in sizes))
 
 
@@ -106,6 +115,7 @@ def _fixed_parts(
         # Tied embeddings get two new gradients before these are added to the kept one.
         "gradients": sum(sizes) * 4 + 2 * largest * itemsize,
         "optimizer": with_moments * 8,
+        "rewards": workload.reward_bytes,
         "workspaces": _WORKSPACES[model.device.type],
     }
 

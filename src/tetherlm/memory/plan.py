@@ -1,6 +1,6 @@
 """The memory plan: how much is done at once. It changes no random number, and gradients only by rounding."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 # A micro-batch is made this many times as long as the prefix that it would repeat, where memory allows.
@@ -19,6 +19,8 @@ class Workload(NamedTuple):
     keeps_reference: bool = False
     # Without sampling there is no rollout to plan.
     samples: bool = True
+    # What the rewards allocate while they run.
+    reward_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,9 @@ class Plan:
     checkpoint_above: int
     split_above: int
     head_tile: int
+    # Two copies that save time, and are the first to go when memory is tight.
+    keeps_logits: bool = False
+    packs_weights: bool = False
 
     def stored(self) -> dict[str, int]:
         return {
@@ -38,14 +43,24 @@ class Plan:
             "checkpoint_above": self.checkpoint_above,
             "split_above": self.split_above,
             "head_tile": self.head_tile,
+            "keeps_logits": self.keeps_logits,
+            "packs_weights": self.packs_weights,
         }
 
     @classmethod
     def from_stored(cls, stored: object) -> "Plan | None":
         """None if run.json has no whole plan."""
         names = "rollout_rows", "micro_batch_tokens", "checkpoint_above", "split_above", "head_tile"
-        sizes = [stored.get(name) for name in names] if isinstance(stored, dict) else [None]
-        return cls(*sizes) if all(isinstance(size, int) and size > 0 for size in sizes) else None  # type: ignore[arg-type]
+        if not isinstance(stored, dict) or not all(
+            isinstance(stored.get(name), int) and stored[name] > 0 for name in names
+        ):
+            return None
+        sizes = cls(*(stored[name] for name in names))
+        return replace(
+            sizes,
+            keeps_logits=bool(stored.get("keeps_logits")),
+            packs_weights=bool(stored.get("packs_weights")),
+        )
 
     def micro_batch_limit(self, shared: int) -> int:
         """The most tokens to pack together, if a new micro-batch would compute `shared` of them again."""

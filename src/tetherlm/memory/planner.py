@@ -173,12 +173,19 @@ class Planner:
         wanted = max(packed, self._group, min(step, PREFIX_MULTIPLE * shared))
         checkpoint_above = min(fitting, wanted)
         split_above = max(checkpoint_above, packed, min(room // costs.checkpointed_token, wanted))
-        return Plan(rows, packed, checkpoint_above, split_above, tile)
+        plan = Plan(rows, packed, checkpoint_above, split_above, tile)
+        for copy, cost in (
+            ({"packs_weights": True}, costs.packed_weights),
+            ({"keeps_logits": True}, costs.kept_logits),
+        ):
+            if cost and self._estimate(replace(plan, **copy)) <= budget:
+                plan = replace(plan, **copy)
+        return plan
 
     def _shrink(self, phase: str) -> None:
         """The failing phase shrinks first. A GPU keeps the rollout's cache, so each can crowd the other."""
         plan = self.plan
-        fewer_rows = replace(plan, rollout_rows=max(1, plan.rollout_rows // 2))
+        fewer_rows = replace(plan, rollout_rows=max(1, plan.rollout_rows // 2), packs_weights=False)
         checkpoint_above = max(1, plan.checkpoint_above // 2)
         # Checkpointing saves far more than half, so it is tried before a group is split.
         keeps_groups = checkpoint_above >= self._group // 2 > 1
@@ -209,7 +216,11 @@ class Planner:
         costs, largest = self._costs, max(plan.split_above, self._sequence)
         return costs.fixed | {
             "rollout": self._rollout_bytes(plan.rollout_rows),
-            "activations": max(plan.checkpoint_above * costs.token, largest * costs.checkpointed_token),
+            "activations": max(
+                plan.checkpoint_above * (costs.token + plan.keeps_logits * costs.kept_logits),
+                largest * costs.checkpointed_token,
+            ),
+            "packed_weights": plan.packs_weights * costs.packed_weights,
             "head": plan.head_tile * LOGIT_BYTES,
         }
 

@@ -20,6 +20,7 @@ from tetherlm.ngram import NgramModel
 from tetherlm.ops.attention import AttentionOptions
 from tetherlm.ops.backend import PYTORCH, Backend
 from tetherlm.ops.head import logprobs
+from tetherlm.ops.native.backend import CPU
 from tetherlm.ops.tree import TokenTree
 from tetherlm.ops.twins import AttentionShape, Comparison
 
@@ -39,7 +40,9 @@ def scoring_route(module: nn.Module, longest: int, kernels: Backend | None, comp
         return _plain_route(module, reason, longest)
     route = routes[0]
     if kernels:
-        route = replace(route, backend=_sound_kernels(LanguageModel(module, route), kernels))
+        route = replace(
+            route, backend=_sound_kernels(LanguageModel(module, route), kernels), native=kernels is CPU
+        )
         if reason := failure(lambda: _check_scores(LanguageModel(module, route))):
             log.warning("Running without kernels, which is slower: %s.", reason)
             route = routes[0]

@@ -44,6 +44,9 @@ class Pass:
     layout: Layout | None
     compiled: bool = False
     checkpointing: bool = False
+    # On a CPU: whether our C kernels may be used, and a rollout's packed copy of the linear layers.
+    native: bool = False
+    packed: Callable[[nn.Module, Tensor], Tensor | None] | None = None
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -14,6 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from tetherlm.models.adapters import without_peft
 from tetherlm.models.episode import Episode
 from tetherlm.models.hook import Layout, Pass
+from tetherlm.models.packing import PackedWeights
 from tetherlm.models.route import AidFailed, Route
 from tetherlm.models.tree_layout import TreeLayout
 from tetherlm.ops.autograd import take_rows
@@ -85,13 +86,20 @@ class LanguageModel:
         return len(self.tree_of(branches)) if self.route.fast else sum(branch.length for branch in branches)
 
     def score(
-        self, episodes: Sequence[Episode], temperature: float, tile: int, checkpointing: bool = False
+        self,
+        episodes: Sequence[Episode],
+        temperature: float,
+        tile: int,
+        checkpointing: bool = False,
+        keeps_logits: bool = False,
     ) -> Scores:
-        """About `tile` logits exist at once."""
+        """About `tile` logits exist at once, unless it `keeps_logits` for the backward pass."""
         rows, targets, which = self.features(episodes, checkpointing)
         if self.route.fast:
             weight, bias, transform = self.head.weight, self.head.bias, self.transform(temperature)
-            scores = head_logprobs(rows, weight, bias, targets, transform, tile, self.route.backend)
+            scores = head_logprobs(
+                rows, weight, bias, targets, transform, tile, self.route.backend, keeps_logits
+            )
         else:
             scores = logprobs(self.logits(rows, temperature), targets)
         return Scores(*(take_rows(values, which) for values in scores))
@@ -115,8 +123,8 @@ class LanguageModel:
     def logits(self, rows: Tensor, temperature: float = 1.0) -> Tensor:
         return self.transform(temperature)(self.raw_logits(rows) if self.route.fast else rows)
 
-    def raw_logits(self, hidden: Tensor) -> Tensor:
-        with Pass(self.config, None).running():
+    def raw_logits(self, hidden: Tensor, packed: PackedWeights | None = None) -> Tensor:
+        with Pass(self.config, None, native=self.route.native, packed=packed).running():
             return self.head(hidden)
 
     def transform(self, temperature: float) -> LogitTransform:
@@ -130,11 +138,18 @@ class LanguageModel:
             factor / divisor, getattr(self.config, "final_logit_softcapping", None), temperature
         )
 
-    def hidden(self, ids: Tensor, positions: Tensor, layout: Layout, checkpointing: bool = False) -> Tensor:
+    def hidden(
+        self,
+        ids: Tensor,
+        positions: Tensor,
+        layout: Layout,
+        checkpointing: bool = False,
+        packed: PackedWeights | None = None,
+    ) -> Tensor:
         """`(N, H)`: the output layer's input for N tokens, which `layout` mixes."""
         # A single token would be compiled as a case of its own.
         compiled = self.route.compiled and len(ids) > 1
-        with Pass(self.config, layout, compiled, checkpointing).running():
+        with Pass(self.config, layout, compiled, checkpointing, self.route.native, packed).running():
             outputs = self.stock.get_decoder()(
                 input_ids=ids[None], position_ids=positions[None], use_cache=False
             )

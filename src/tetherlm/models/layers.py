@@ -1,7 +1,7 @@
-"""Our forwards for a model's modules. They are set on the instances, and act only during a pass of ours."""
+"""Puts our forwards on a model, and holds those for whole layers and for recurrent ones."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -9,43 +9,32 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.pytorch_utils import Conv1D
 
+from tetherlm.models.adapters import without_peft
+from tetherlm.models.cpu_layers import Embedding, GatedMlp, Linear, Norm, fused_rotary
 from tetherlm.models.hook import Pass, current_pass
+from tetherlm.models.overrides import Override
 from tetherlm.models.recurrent import as_mixer, cache_keyword
 from tetherlm.models.route import AidFailed
-from tetherlm.ops.linear import gains_from_linear, linear
-
-
-class Override:
-    """Takes the place of `module.forward`, which it keeps as `stock`."""
-
-    def __init__(self, module: nn.Module) -> None:
-        self.module, self.stock = module, module.forward
-        self._was_its_own = "forward" in vars(module)
-
-    def remove(self) -> None:
-        del self.module.forward
-        if self._was_its_own:
-            self.module.forward = self.stock
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        running = current_pass.get()
-        return self.stock(*args, **kwargs) if running is None else self.run(running, *args, **kwargs)
-
-    def run(self, running: Pass, *args: Any, **kwargs: Any) -> Any:
-        return self.stock(*args, **kwargs)
 
 
 @contextmanager
 def our_forwards(model: nn.Module) -> Iterator[None]:
+    kinds: tuple[type[Override[Any]], ...] = _Layer, _Recurrent, Linear, Embedding, Norm, GatedMlp
     added = []
     for part in model.modules():
-        if not isinstance(part.forward, Override) and (kind := _override_for(part)):
+        if not isinstance(part.forward, Override) and (
+            kind := next((one for one in kinds if one.serves(part)), None)
+        ):
             part.forward = override = kind(part)
             added.append(override)
     try:
-        yield
+        with (
+            fused_rotary(without_peft(model).get_decoder())
+            if next(model.parameters()).is_cpu
+            else nullcontext()
+        ):
+            yield
     finally:
         for override in added:
             override.remove()
@@ -58,21 +47,11 @@ def remove_our_forwards(model: nn.Module) -> None:
             part.forward.remove()
 
 
-def _override_for(part: nn.Module) -> type[Override] | None:
-    if isinstance(part, GradientCheckpointingLayer):
-        return _Layer
-    if type(part) in (nn.Linear, Conv1D) and gains_from_linear(part.get_parameter("weight")):
-        return _Linear
-    return _Recurrent if cache_keyword(part) else None
+class _Recurrent(Override[nn.Module]):
+    @staticmethod
+    def serves(module: nn.Module) -> bool:
+        return cache_keyword(module) is not None
 
-
-class _Linear(Override):
-    def run(self, running: Pass, inputs: Tensor) -> Tensor:  # type: ignore[override]
-        layer: nn.Linear = self.module  # type: ignore[assignment]
-        return linear(inputs, layer.weight.T if isinstance(layer, Conv1D) else layer.weight, layer.bias)
-
-
-class _Recurrent(Override):
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
         self._keyword = str(cache_keyword(module))
@@ -85,7 +64,11 @@ class _Recurrent(Override):
         return running.layout.mix(as_mixer(self.stock, self._keyword), hidden_states[0])[None]
 
 
-class _Layer(Override):
+class _Layer(Override[nn.Module]):
+    @staticmethod
+    def serves(module: nn.Module) -> bool:
+        return isinstance(module, GradientCheckpointingLayer)
+
     def run(self, running: Pass, *args: Any, **kwargs: Any) -> Any:
         def forward(*args: Any) -> Any:
             if not running.compiled:

@@ -32,6 +32,7 @@ class Route:
     attention: tuple[AttentionShape, ...] = ()
     states: tuple[StateShapes, ...] = ()
     backend: Backend = PYTORCH
+    native: bool = False  # Whether the kernels are those for a CPU, which also fuse parts of layers.
     compiled: bool = False
     graphs: bool = False
     # On the plain path.

@@ -1,4 +1,4 @@
-"""Float32 matrix products on an x86 CPU, by the library and operand order that are fastest for their shape.
+"""Matrix products on a CPU, by the library and operand order that are fastest for their shape.
 
 The choice follows from the processor and the shapes, never from a timing, so that results repeat.
 """
@@ -10,45 +10,71 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tetherlm.ops.autograd import Context
+from tetherlm.ops.autograd import Context, gradient_buffer
+from tetherlm.ops.native.backend import few_rows
 
 _HAS_ONEDNN = (
     platform.machine() in ("x86_64", "AMD64")
     and torch.backends.mkldnn.is_available()
     and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
-_CPU_INFO = Path("/proc/cpuinfo")
+_CPU_INFO = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
 # PyTorch's default, MKL, leaves AMD's AVX-512 unused, and oneDNN is then twice as fast.
 _PREFERS_ONEDNN = (
-    torch.backends.cpu.get_cpu_capability() == "AVX512"
-    and _CPU_INFO.exists()
-    and "AuthenticAMD" in _CPU_INFO.read_text()
+    _HAS_ONEDNN and torch.backends.cpu.get_cpu_capability() == "AVX512" and "AuthenticAMD" in _CPU_INFO
 )
+HAS_BFLOAT16 = _HAS_ONEDNN and any(flag in _CPU_INFO for flag in ("avx512_bf16", "amx_bf16"))
 # Below this many weights, the cost of choosing outweighs the gain.
 _SMALLEST_WEIGHT = 2**16
-_FEW_ROWS = 64
+# Up to this many rows, copying the weights into a library's order costs a good part of the product.
+_FEW_ROWS = 192
 _TALL = 8
 
 
 def gains_from_linear(weight: Tensor) -> bool:
-    return (
-        _HAS_ONEDNN and weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _SMALLEST_WEIGHT
-    )
+    return weight.is_cpu and weight.is_floating_point() and weight.numel() >= _SMALLEST_WEIGHT
 
 
-def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`torch.nn.functional.linear`, which is also its plain twin."""
-    if not gains_from_linear(weight) or not inputs.numel():
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None, native: bool = False) -> Tensor:
+    """`torch.nn.functional.linear`, which is also its plain twin. `native` allows our C kernel."""
+    if not gains_from_linear(weight) or not inputs.numel() or inputs.dtype != weight.dtype:
         return functional.linear(inputs, weight, bias)
     rows = inputs.reshape(-1, inputs.shape[-1])
     product = _Linear.apply if torch.is_grad_enabled() else _product
-    return product(rows, weight, bias).view(*inputs.shape[:-1], len(weight))
+    return product(rows, weight, bias, native).view(*inputs.shape[:-1], len(weight))
 
 
-def _product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total += left @ right`, with no temporary where the library can do without."""
+    if left.dtype == total.dtype and not (_PREFERS_ONEDNN and total.is_cpu):
+        total.addmm_(left, right)
+    else:
+        total += linear(left, right.T)
+
+
+def gains_from_packing(dtype: torch.dtype, native: bool) -> bool:
+    """Our kernel needs no packing, but cannot use a processor's bfloat16 products."""
+    return HAS_BFLOAT16 if dtype == torch.bfloat16 else _HAS_ONEDNN and not native
+
+
+def pack(weight: Tensor, rows: int) -> Tensor:
+    """A copy in oneDNN's own order, for `packed_linear` on about this many rows."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight, rows)
+
+
+def packed_linear(inputs: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(inputs, packed, bias, "none", [], "")
+
+
+def _product(rows: Tensor, weight: Tensor, bias: Tensor | None = None, native: bool = False) -> Tensor:
+    is_few = len(rows) <= _FEW_ROWS and weight.is_contiguous()
+    if is_few and native and not gains_from_packing(weight.dtype, native):
+        return few_rows(rows, weight, bias)
+    if weight.dtype != torch.float32 or not _HAS_ONEDNN:
+        return functional.linear(rows, weight, bias)
     if _PREFERS_ONEDNN:
         return _by_onednn(rows, weight, bias)
-    if len(rows) > _FEW_ROWS or not weight.is_contiguous():
+    if not is_few:
         return functional.linear(rows, weight, bias)
     # Both libraries repack their second operand, so in decoding that should be the small one.
     is_head = len(weight) > _TALL * weight.shape[1]
@@ -59,24 +85,47 @@ def _product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 def _by_onednn(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     # oneDNN reads a weight in row or in column order, but no other strides.
-    if not weight.T.is_contiguous():
-        weight = weight.contiguous()
-    return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+    return packed_linear(rows, weight if weight.T.is_contiguous() else weight.contiguous(), bias)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Context, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Context, rows: Tensor, weight: Tensor, bias: Tensor | None, native: bool) -> Tensor:
         # A frozen weight needs no copy of its input, which is much of what LoRA saves.
         ctx.save_for_backward(rows if weight.requires_grad else None, weight)
-        return _product(rows, weight, bias)
+        ctx.notes = gradient_buffer(weight)
+        return _product(rows, weight, bias, native)
 
     @staticmethod
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
-        rows, weight = ctx.saved_tensors
-        for_rows, for_weight, for_bias = ctx.needs_input_grad
+        (rows, weight), buffer = ctx.saved_tensors, ctx.notes
+        for_rows, for_weight, for_bias, _ = ctx.needs_input_grad
+        if for_weight and buffer is not None:
+            add_product(buffer, grad.T, rows)
         return (
             _product(grad, weight.T) if for_rows else None,
-            _product(grad.T, rows.T) if for_weight else None,
+            _product(grad.T, rows.T) if for_weight and buffer is None else None,
             grad.sum(0) if for_bias else None,
+            None,
         )
+
+
+class _Embedding(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Context, ids: Tensor, weight: Tensor, padding_id: int | None) -> Tensor:
+        ctx.notes = ids.flatten(), gradient_buffer(weight), padding_id
+        return functional.embedding(ids, weight)
+
+    @staticmethod
+    def backward(ctx: Context, grad: Tensor) -> tuple[None, None, None]:
+        ids, buffer, padding_id = ctx.notes
+        rows = grad.reshape(len(ids), -1).float()
+        buffer.index_add_(0, ids, rows if padding_id is None else rows * (ids != padding_id)[:, None])
+        return None, None, None
+
+
+def embedding(ids: Tensor, weight: Tensor, padding_id: int | None) -> Tensor:
+    """`torch.nn.functional.embedding`, whose backward would make a whole table of zeros for each pass."""
+    if gradient_buffer(weight) is None:
+        return functional.embedding(ids, weight, padding_id)
+    return _Embedding.apply(ids, weight, padding_id)

@@ -7,6 +7,7 @@ from typing import TypeVar
 import torch
 
 from tetherlm.models.language_model import LanguageModel
+from tetherlm.models.packing import PackedWeights
 from tetherlm.ops.decode_attention import DecodeRows
 from tetherlm.ops.tree import Branch
 from tetherlm.rollout.cache import Cache
@@ -36,6 +37,7 @@ class Decoder:
             self._table = torch.zeros(5, rows, dtype=torch.int64)
             self._members = torch.zeros(capacity.rooms, capacity.seats, dtype=torch.int64)
             self._logps = torch.zeros(rows)
+        self._packed = PackedWeights(model.module, rows) if capacity.packs_weights else None
         self._graphs = CapturedSteps(self._step, rows) if route.graphs else None
 
     def serves(self, sampling: Sampling, wanted: Capacity) -> bool:
@@ -81,10 +83,12 @@ class Decoder:
 
     def _extend(self, slots: list[Slot]) -> None:
         layout = Extension(self._model, self._cache, slots)
-        hidden = self._model.hidden(layout.ids, layout.positions, layout)[layout.last]
+        hidden = self._model.hidden(layout.ids, layout.positions, layout, packed=self._packed)[layout.last]
         for slot in slots:
             slot.cached = len(slot.live.ids)
-        sample_next(self._model, self._model.raw_logits(hidden), [slot.live for slot in layout.slots])
+        sample_next(
+            self._model, self._model.raw_logits(hidden, self._packed), [slot.live for slot in layout.slots]
+        )
 
     def _decode(self, slots: list[Slot]) -> None:
         route, live = self._model.route, len(slots)
@@ -125,9 +129,9 @@ class Decoder:
         model = self._model
         tokens, keys, slots, places, prompt_lengths = self._table[:, :batch]
         layout = DecodeStep(model, self._cache, DecodeRows(slots, places, prompt_lengths, self._members))
-        hidden = model.hidden(tokens, prompt_lengths + places, layout)
+        hidden = model.hidden(tokens, prompt_lengths + places, layout, packed=self._packed)
         places.add_(1)
-        chosen, logps = self._sampling.choose(model, model.raw_logits(hidden), keys, places)
+        chosen, logps = self._sampling.choose(model, model.raw_logits(hidden, self._packed), keys, places)
         tokens.copy_(chosen)
         self._logps[:batch] = logps
 

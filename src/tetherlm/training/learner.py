@@ -33,7 +33,16 @@ class Passes:
         for batch in batches:
             episodes = [self.episodes[index] for index in batch.members]
             checkpointing = batch.tokens > self.plan.checkpoint_above
-            yield batch, model.score(episodes, self.temperature, self.plan.head_tile, checkpointing)
+            yield (
+                batch,
+                model.score(
+                    episodes,
+                    self.temperature,
+                    self.plan.head_tile,
+                    checkpointing,
+                    self.plan.keeps_logits and not checkpointing,
+                ),
+            )
 
 
 class Loss(Protocol[Report]):

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from tetherlm.distributed.world import World
 from tetherlm.errors import InputError, RunError
+from tetherlm.ops.autograd import GRADIENT_BUFFER
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 # Checkpoints are written and read a file at a time, which bounds the memory that takes.
@@ -60,6 +61,9 @@ class Optimizer:
                 self._rounded.append((weight, master))
                 self._hooks.append(weight.register_post_accumulate_grad_hook(partial(_hand_over, master)))
         self.zero_gradient()
+        self._trained = [weights[name] for name in masters]
+        for weight, master in zip(self._trained, self.masters.values(), strict=True):
+            setattr(weight, GRADIENT_BUFFER, master.grad)
         # None during an update, and after one that failed.
         self.steps: int | None = 0
         self._adam, self._state = _adam(list(self.masters.values()), world, adam.weight_decay)
@@ -69,8 +73,9 @@ class Optimizer:
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
-        for master in self.masters.values():
+        for weight, master in zip(self._trained, self.masters.values(), strict=True):
             master.grad = None
+            delattr(weight, GRADIENT_BUFFER)
         # A caller's model is left in float32, since rounding would hide most of a small update.
         if len(self._rounded) == self._weight_count:
             for weight, master in self._rounded:
@@ -179,8 +184,8 @@ def _misfit(folder: Path, name: str) -> InputError:
 
 
 def _hand_over(master: Tensor, weight: Tensor) -> None:
-    assert master.grad is not None and weight.grad is not None
-    master.grad.add_(weight.grad)
+    if master.grad is not None and weight.grad is not None:
+        master.grad.add_(weight.grad)
     weight.grad = None
 
 

@@ -1,0 +1,124 @@
+/* The twin of ops/decode_attention.py. First each prompt is read once for all the rows in its room. Then each
+   row goes on through its own keys, from the running softmax that its prompt left. */
+
+enum { KEYS_AT_ONCE = 16 * TILE_ROWS };
+
+typedef struct {
+    const element *query, *key, *value, *prompt_keys, *prompt_values;
+    element *keys, *values, *output;
+    const size *slots, *places, *prompt_lengths, *members;
+    const float *sinks;
+    /* For each row and head: its highest score, its sum of weights, and its weighted values. */
+    float *running;
+    size batch, heads, key_heads, key_width, value_width, rooms, seats, longest, capacity, window, threads;
+    double scale, cap;
+} step;
+
+INLINE void apply_cap(float *scores, size count, float cap) {
+    if (cap)
+        for (size index = 0; index < count; index++) scores[index] = cap * tanhf(scores[index] / cap);
+}
+
+/* For up to PANEL pairs of a row and a head, which lie along the vectors. */
+static void attend_to_prompt(const step *s, size room, size key_head, const size *pairs, size count) {
+    size length = s->prompt_lengths[pairs[0] / s->heads], start = length, width = s->value_width;
+    size offset = (room * s->key_heads + key_head) * s->longest;
+    float queries[s->key_width][PANEL], weighted[width + TILE_ROWS][PANEL], top[PANEL], total[PANEL], oldest[PANEL];
+    memset(weighted, 0, sizeof weighted);
+    for (size j = 0; j < PANEL; j++) {
+        size pair = pairs[MIN(j, count - 1)], first = MAX(0, length + s->places[pair / s->heads] + 1 - s->window);
+        for (size k = 0; k < s->key_width; k++) queries[k][j] = widen(s->query[pair * s->key_width + k]) * s->scale;
+        top[j] = LOWEST, total[j] = 0, oldest[j] = first, start = MIN(start, first);
+    }
+    for (; start < length; start += KEYS_AT_ONCE) {
+        size keys = MIN(KEYS_AT_ONCE, length - start);
+        const element *rows[TILE_ROWS];
+        float scores[KEYS_AT_ONCE][PANEL], tile[TILE_ROWS][PANEL], highest[PANEL], shrink[PANEL];
+        for (size at = 0; at < keys; at += TILE_ROWS) {
+            for (int i = 0; i < TILE_ROWS; i++) rows[i] = s->prompt_keys + (offset + start + MIN(at + i, keys - 1)) * s->key_width;
+            multiply_tile(rows, 1, queries[0], s->key_width, 2, s->prompt_values + (offset + start + at) * width, scores + at);
+        }
+        apply_cap(scores[0], keys * PANEL, s->cap);
+        memcpy(highest, top, sizeof top);
+        for (size at = 0; at < keys; at++)
+#pragma omp simd
+            for (int j = 0; j < PANEL; j++) {
+                scores[at][j] = start + at < oldest[j] ? -INFINITY : scores[at][j];
+                highest[j] = MAX(highest[j], scores[at][j]);
+            }
+#pragma omp simd
+        for (int j = 0; j < PANEL; j++) shrink[j] = exponential(top[j] - highest[j]), top[j] = highest[j], total[j] *= shrink[j];
+        for (size at = 0; at < keys; at++)
+#pragma omp simd
+            for (int j = 0; j < PANEL; j++) total[j] += scores[at][j] = exponential(scores[at][j] - top[j]);
+        for (size column = 0; column < width; column += TILE_ROWS) {
+            for (int i = 0; i < TILE_ROWS; i++) rows[i] = s->prompt_values + (offset + start) * width + MIN(column + i, width - 1);
+            multiply_tile(rows, width, scores[0], keys, 2, 0, tile);
+            for (int i = 0; i < TILE_ROWS; i++)
+                for (int j = 0; j < PANEL; j++) weighted[column + i][j] = weighted[column + i][j] * shrink[j] + tile[i][j];
+        }
+    }
+    for (size j = 0; j < count; j++) {
+        float *running = s->running + pairs[j] * (width + 2);
+        running[0] = top[j], running[1] = total[j];
+        for (size column = 0; column < width; column++) running[2 + column] = weighted[column][j];
+    }
+}
+
+static void attend_to_own(const step *s, size row, size key_head) {
+    size place = s->places[row], sharing = s->heads / s->key_heads, key_width = s->key_width, width = s->value_width;
+    size offset = (s->slots[row] * s->key_heads + key_head) * s->capacity, new = row * s->key_heads + key_head;
+    memcpy(s->keys + (offset + place) * key_width, s->key + new * key_width, key_width * sizeof(element));
+    memcpy(s->values + (offset + place) * width, s->value + new * width, width * sizeof(element));
+    for (size pair = new * sharing; pair < (new + 1) * sharing; pair++) {
+        float *running = s->running + pair * (width + 2), query[key_width], weighted[width];
+        int has_prompt = s->prompt_lengths[row] > 0;
+        float top = has_prompt ? running[0] : LOWEST, total = has_prompt ? running[1] : 0;
+        for (size k = 0; k < key_width; k++) query[k] = widen(s->query[pair * key_width + k]) * s->scale;
+        for (size k = 0; k < width; k++) weighted[k] = has_prompt ? running[2 + k] : 0;
+        for (size start = MAX(0, place + 1 - s->window); start <= place; start += KEYS_AT_ONCE) {
+            size keys = MIN(KEYS_AT_ONCE, place + 1 - start);
+            const element *key = s->keys + (offset + start) * key_width, *value = s->values + (offset + start) * width;
+            float scores[KEYS_AT_ONCE], highest = top;
+            for (size at = 0; at < keys; at++) {
+                float sum = 0;
+#pragma omp simd reduction(+ : sum)
+                for (size k = 0; k < key_width; k++) sum += query[k] * widen(key[at * key_width + k]);
+                scores[at] = sum;
+            }
+            apply_cap(scores, keys, s->cap);
+            for (size at = 0; at < keys; at++) highest = MAX(highest, scores[at]);
+            float shrink = exponential(top - highest), added = 0;
+#pragma omp simd reduction(+ : added)
+            for (size at = 0; at < keys; at++) added += scores[at] = exponential(scores[at] - highest);
+            top = highest, total = total * shrink + added;
+            for (size k = 0; k < width; k++) weighted[k] *= shrink;
+            for (size at = 0; at < keys; at++)
+#pragma omp simd
+                for (size k = 0; k < width; k++) weighted[k] += scores[at] * widen(value[at * width + k]);
+        }
+        if (s->sinks) total += exponential(s->sinks[pair % s->heads] - top);
+        for (size k = 0; k < width; k++) s->output[pair * width + k] = narrow(weighted[k] / total);
+    }
+}
+
+void decode_attention(const step *s) {
+    size sharing = s->heads / s->key_heads;
+#pragma omp parallel num_threads(s->threads)
+    {
+#pragma omp for collapse(2) schedule(dynamic)
+        for (size room = 0; room < s->rooms; room++)
+            for (size key_head = 0; key_head < s->key_heads; key_head++) {
+                size pairs[PANEL], count = 0;
+                for (size index = 0; index < s->seats * sharing; index++) {
+                    size row = s->members[room * s->seats + index / sharing];
+                    if (row >= 0) pairs[count++] = row * s->heads + key_head * sharing + index % sharing;
+                    if (count == PANEL) attend_to_prompt(s, room, key_head, pairs, count), count = 0;
+                }
+                if (count) attend_to_prompt(s, room, key_head, pairs, count);
+            }
+#pragma omp for collapse(2) schedule(dynamic, 4)
+        for (size row = 0; row < s->batch; row++)
+            for (size key_head = 0; key_head < s->key_heads; key_head++) attend_to_own(s, row, key_head);
+    }
+}
