@@ -56,9 +56,11 @@ def log_probabilities(policy):
 
 
 @torch.no_grad()
-def distance_from_optimum(policy, reference=None):
+def distance_from_optimum(policy, reference=None, rewarded=True):
     """Total variation from the distribution proportional to reference * exp(reward / beta)."""
-    optimum = (log_probabilities(reference or model()) + torch.tensor(reward(COMPLETIONS)) / BETA).softmax(0)
+    optimum = (
+        log_probabilities(reference or model()) + torch.tensor(reward(COMPLETIONS)) * rewarded / BETA
+    ).softmax(0)
     return (log_probabilities(policy).exp() - optimum).abs().sum().item() / 2
 
 

@@ -22,6 +22,9 @@ FORKS.set_forkserver_preload(
         "tetherlm.cli.main",
         "tetherlm.jobs.grpo.start",
         "tetherlm.jobs.pretrain.start",
+        "tetherlm.jobs.sft.start",
+        "tetherlm.training.sharded",
+        "torch.distributed.checkpoint",
         "torch.distributed.optim",
         "transformers.models.llama.modeling_llama",
     ]

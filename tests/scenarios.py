@@ -15,6 +15,7 @@ from tests.tuning import PROMPTS, digit_share, logged, saved_weights, tune
 
 STEPS = 8
 TEXT = "the cat sat on the mat. 1+2 is 3.\nwhy not? " * 3
+EXAMPLES = [row | {"answer": row["prompt"][::-1]} for row in PROMPTS]
 
 
 def noisy(completions):
@@ -67,6 +68,7 @@ SCENARIOS = {
     "reuse": _GRPO | {"num_iterations": 2, "target_kl": 0.01, "dtype": "bfloat16"},
     "lora": _GRPO | {"lora_r": 2},
     "agent": _GRPO | _AGENT | {"lora_r": 2, "num_iterations": 2},
+    "sft": {"examples": EXAMPLES, "eval_examples": EXAMPLES[:2], "batch_size": 3, "weight_decay": 0.1},
     "ngram": {"model": "ngram", "width": 8, "batch_size": 45},
     "llama": {"context": 12, "batch_size": 4, "dtype": "bfloat16", "lr_scheduler_type": "constant"},
 }
@@ -85,8 +87,10 @@ def train(inputs, scenario, output_dir, **changes):
     options |= SCENARIOS[scenario] | changes
     if "reward" in options:
         return tune(output_dir=output_dir, **options)
-    defaults = {"corpus": inputs / "text.txt", "eval_steps": 3, "learning_rate": 1e-3, "device": "cpu"}
-    return tetherlm.pretrain(output_dir=output_dir, **defaults | options)
+    options = {"output_dir": output_dir, "eval_steps": 3, "learning_rate": 1e-3, "device": "cpu"} | options
+    if "examples" in options:
+        return tetherlm.train_sft(**options)
+    return tetherlm.pretrain(**{"corpus": inputs / "text.txt"} | options)
 
 
 def record(folder):

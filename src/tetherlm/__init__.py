@@ -6,10 +6,20 @@ from typing import TYPE_CHECKING, Any
 from tetherlm.errors import TetherError
 
 if TYPE_CHECKING:
-    from tetherlm.api import evaluate, generate, ingest, open_corpus, pretrain, train_grpo
+    from tetherlm.api import evaluate, generate, ingest, merge, open_corpus, pretrain, train_grpo, train_sft
 
 __version__ = "0.1.0"
-__all__ = ["TetherError", "evaluate", "generate", "ingest", "open_corpus", "pretrain", "train_grpo"]
+__all__ = [
+    "TetherError",
+    "evaluate",
+    "generate",
+    "ingest",
+    "merge",
+    "open_corpus",
+    "pretrain",
+    "train_grpo",
+    "train_sft",
+]
 
 
 def __getattr__(name: str) -> Any:

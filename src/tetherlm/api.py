@@ -8,11 +8,19 @@ from typing import Any
 from tetherlm.corpus.corpus import Corpus, open_corpus
 from tetherlm.jobs import launch, summaries
 from tetherlm.progress import Callback
-from tetherlm.settings import EvalSettings, GenerateSettings, GrpoSettings, IngestSettings, PretrainSettings
+from tetherlm.settings import (
+    EvalSettings,
+    GenerateSettings,
+    GrpoSettings,
+    IngestSettings,
+    MergeSettings,
+    PretrainSettings,
+    SftSettings,
+)
 from tetherlm.text import show
 from tetherlm.training.result import DryRun, RunResult
 
-__all__ = ["evaluate", "generate", "ingest", "open_corpus", "pretrain", "train_grpo"]
+__all__ = ["evaluate", "generate", "ingest", "merge", "open_corpus", "pretrain", "train_grpo", "train_sft"]
 
 
 def train_grpo(*, tokenizer: Any = None, callback: Callback | None = None, **options: Any) -> RunResult:
@@ -25,10 +33,19 @@ def train_grpo(*, tokenizer: Any = None, callback: Callback | None = None, **opt
     return _returned(launch.grpo(settings, tokenizer, callback), settings.output_dir)
 
 
+def train_sft(*, tokenizer: Any = None, callback: Callback | None = None, **options: Any) -> RunResult:
+    """Tune `model` on `examples`, into `output_dir`. `tetherlm sft --help` lists the options.
+
+    `model`, `tokenizer` and `callback` are as in `train_grpo`, and `examples` as its `prompts`.
+    """
+    settings = SftSettings.parse(options)
+    return _returned(launch.sft(settings, tokenizer, callback), settings.output_dir)
+
+
 def pretrain(*, callback: Callback | None = None, **options: Any) -> RunResult:
     """Train on `corpus` to predict the next token. `tetherlm pretrain --help` lists the options.
 
-    `corpus` may be an open one, and `model` a loaded one, with its `tokenizer`.
+    `corpus` may be an open one, and `model` a config, or a loaded one with its `tokenizer`.
     """
     loaded = _take_loaded_tokenizer(options)
     settings = PretrainSettings.parse(options)
@@ -41,9 +58,17 @@ def evaluate(*, tokenizer: Any = None, **options: Any) -> dict[str, Any]:
 
 
 def generate(model: Any, prompt: Any = "", *, tokenizer: Any = None, **options: Any) -> list[str]:
-    """`num_generations` completions of a text or of a list of messages."""
+    """`num_generations` completions of a text, of a list of messages, or of each of `prompts`.
+
+    With `output` they go to that file, and none is returned.
+    """
     settings = GenerateSettings.parse({"model": model, "prompt": prompt, **options})
     return [row["completion"] for row in launch.generate(settings, tokenizer)]
+
+
+def merge(model: str | os.PathLike[str], output_dir: str | os.PathLike[str], **options: Any) -> Path:
+    """Write a plain model, of an adapter and its base or of a checkpoint. Returns its folder."""
+    return launch.merge(MergeSettings.parse({"model": model, "output_dir": output_dir, **options}))
 
 
 def ingest(
@@ -58,7 +83,7 @@ def ingest(
 
 def _take_loaded_tokenizer(options: dict[str, Any]) -> dict[str, Any]:
     is_loaded = not isinstance(options.get("tokenizer"), str | os.PathLike | None)
-    for_loaded_model = not isinstance(options.get("model", ""), str | os.PathLike) and "tokenizer" in options
+    for_loaded_model = hasattr(options.get("model"), "generate") and "tokenizer" in options
     return {"tokenizer": options.pop("tokenizer")} if is_loaded or for_loaded_model else {}
 
 

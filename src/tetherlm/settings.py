@@ -7,24 +7,27 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from tetherlm.errors import InputError
+from tetherlm.others_names import advice_on
+from tetherlm.text import excerpt
 
 KlChoice = Literal["k1-reward", "k3-reward", "k3-loss", "k3-ratio-loss"]
 K3_REWARD_WARNING = "kl='k3-reward' is for experiments: its gradient is biased, and it is known to collapse."
 
-_OTHERS_NAMES = {
-    "train_dataset": "prompts",
-    "eval_dataset": "eval_prompts",
-    "reward_funcs": "reward",
-    "per_device_train_batch_size": "prompts_per_step",
-    "gradient_accumulation_steps": "prompts_per_step",
-    "max_new_tokens": "max_completion_length",
-    "peft_config": "lora_r",
-    "bf16": "dtype",
-    "lr": "learning_rate",
-}
+# A much larger factor overflows float32.
+_LARGEST = 1e30
 _BYTE_UNITS = {"k": 1, "m": 2, "g": 3, "t": 4}
 
 
@@ -70,6 +73,12 @@ def _as_list(value: Any) -> Any:
     return value if value is None or isinstance(value, list | tuple) else [value]
 
 
+def _usable_temperature(value: float) -> float:
+    if 0 < value < 1e-30:
+        raise ValueError("dividing by it would overflow; 0 is greedy")
+    return value
+
+
 def option(default: Any, help: str, *, resumable: bool = False, text: str = "", **limits: Any) -> Any:
     """A setting. A `resumable` one may change on resume; `text` names a value that flags pass on unparsed."""
     return Field(
@@ -80,6 +89,7 @@ def option(default: Any, help: str, *, resumable: bool = False, text: str = "", 
 PathText = Annotated[str, BeforeValidator(_path_text), Field(min_length=1)]
 # A name or path, or in Python the object itself.
 Source = Annotated[Any, BeforeValidator(_path_text)]
+Temperature = Annotated[float, AfterValidator(_usable_temperature)]
 OneOrMany = BeforeValidator(_as_list)
 
 
@@ -104,16 +114,33 @@ class Settings(BaseModel):
         if problem["type"] == "missing":
             shown = name.upper() if name == cls.positional else flag(name)
             raise InputError(f"{shown} is required. {cls.model_fields[name].description}")
-        raise InputError(f"{name} ({flag(name)}) is {problem['input']!r}: {reason[0].lower()}{reason[1:]}.")
+        raise InputError(
+            f"{name} ({flag(name)}) is {excerpt(problem['input'], 200)}: {reason[0].lower()}{reason[1:]}."
+        )
 
     @classmethod
     def refuse_unknown(cls, values: Mapping[str, Any]) -> None:
-        for name in values:
-            if name not in cls.model_fields:
-                ours = _OTHERS_NAMES.get(name, name.lower())
-                close = difflib.get_close_matches(ours, cls.model_fields, n=1, cutoff=0.65)
-                fix = f"Did you mean {close[0]!r}?" if close else "--help lists the settings."
-                raise InputError(f"Unknown setting {name!r}. {fix}")
+        def advice(name: str) -> str:
+            close = difflib.get_close_matches(name.lower(), cls.model_fields, n=1, cutoff=0.65)
+            guess = f"Did you mean {close[0]!r}?" if close else "--help lists the settings."
+            return advice_on(name, set(cls.model_fields)) or guess
+
+        lines = [f"{excerpt(name)}. {advice(name)}" for name in values if name not in cls.model_fields]
+        if lines:
+            raise InputError(
+                "\n  ".join(["Unknown settings:", *lines]) if lines[1:] else f"Unknown setting {lines[0]}"
+            )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_truth_value_for_a_number(cls, value: object, info: ValidationInfo) -> object:
+        annotation = cls.model_fields[str(info.field_name)].annotation
+        has_truth_value = any(
+            isinstance(one, bool) for one in (value if isinstance(value, list) else [value])
+        )
+        if has_truth_value and re.search(r"\b(int|float)\b", str(annotation)):
+            raise ValueError("give a number")
+        return value
 
     def with_defaults(self, **defaults: object) -> Self:
         """With these values for the settings that were left as None."""
@@ -218,7 +245,10 @@ class TaskOptions(EpisodeOptions, ChatOptions, ColumnOptions):
     )
     on_long_prompt: Literal["stop", "skip"] = option("stop", "For a prompt that leaves no room to reply.")
     max_completion_length: int = option(256, "The most tokens in a completion.", ge=1)
-    temperature: float = option(1.0, "Samples come from the plain softmax at this temperature.", gt=0)
+    temperature: float = option(1.0, "Samples come from the plain softmax at this temperature.", ge=1e-12)
+    pass_reward: str | None = option(
+        None, "The reward, of two values, that pass@k goes by. By default the first.", resumable=True
+    )
 
     @model_validator(mode="after")
     def _one_weight_a_reward(self) -> Self:
@@ -231,20 +261,33 @@ class TaskOptions(EpisodeOptions, ChatOptions, ColumnOptions):
 
 
 class RunOptions(MemoryOptions, ModelOptions):
-    """What `grpo` and `pretrain` share."""
+    """What the training jobs share."""
 
     output_dir: PathText = option(..., "The run's folder. The same command resumes it.", resumable=True)
     overwrite: bool = option(False, "Start again in a folder that holds a run.", resumable=True)
     dry_run: bool = option(False, "Check the settings and data, show the plan, and stop.", resumable=True)
     max_steps: int | None = option(None, "Optimizer steps to take; epochs repeat as needed.", ge=1)
-    learning_rate: float | None = option(None, "The default depends on the job and the model.", ge=0)
+    learning_rate: float | None = option(
+        None, "The default depends on the job and the model.", ge=0, le=_LARGEST
+    )
     lr_scheduler_type: Literal["constant", "linear", "cosine"] = option("constant", "The rate after warm-up.")
     max_grad_norm: float = option(1.0, "Clip the gradient to this norm; 0 does not clip.", ge=0)
     warmup_steps: int = option(0, "Steps over which the learning rate rises.", ge=0)
+    warmup_ratio: float = option(0.0, "The same, as a share of all steps.", ge=0, le=1)
+    weight_decay: float = option(
+        0.0, "AdamW's decay, of all weights but norms and biases.", ge=0, le=_LARGEST
+    )
+    adam_beta1: float = option(0.9, "How slowly Adam's mean gradient changes.", ge=0, lt=1)
+    adam_beta2: float = option(0.999, "How slowly its mean squared gradient changes.", ge=0, lt=1)
+    adam_epsilon: float = option(1e-8, "Added to the root of that.", ge=1e-30, le=_LARGEST)
     lora_r: int = option(0, "LoRA's rank; 0 trains every weight.", ge=0)
-    lora_alpha: float = option(32.0, "LoRA's scale is lora_alpha / lora_r.", gt=0)
+    lora_alpha: float = option(32.0, "LoRA's scale is lora_alpha / lora_r.", gt=0, le=_LARGEST)
     lora_target_modules: Annotated[list[str] | None, OneOrMany] = option(
         None, "By default, every linear layer but the head."
+    )
+    load_in_4bit: bool = option(False, "QLoRA: keep the base model in 4 bits. It needs lora_r.")
+    shard: bool = option(
+        False, "Under torchrun, divide the model among the processes (FSDP2).", resumable=True
     )
     save_dtype: Literal["float32", "bfloat16", "float16"] = option(
         "float32", "The precision of model/.", resumable=True
@@ -252,10 +295,21 @@ class RunOptions(MemoryOptions, ModelOptions):
     save_steps: int | None = option(
         None, "Steps between checkpoints; by default, every five minutes.", resumable=True, ge=1
     )
-    eval_steps: int | None = option(None, "Also evaluate every this many steps.", resumable=True, ge=1)
+    save_total_limit: int = option(2, "How many checkpoints are kept.", resumable=True, ge=1)
+    eval_steps: int | None = option(
+        None, "Also evaluate every this many steps, and keep the best model.", resumable=True, ge=1
+    )
     report_to: Annotated[list[Literal["tensorboard", "wandb", "none"]] | None, OneOrMany] = option(
         None, "Also send the metrics to these trackers.", resumable=True
     )
+
+    @model_validator(mode="after")
+    def _compatible(self) -> Self:
+        if self.warmup_steps and self.warmup_ratio:
+            raise InputError("warmup_steps and warmup_ratio both set the warm-up. Keep one.")
+        if self.load_in_4bit and self.shard:
+            raise InputError("Weights in 4 bits cannot be sharded. Drop load_in_4bit or shard.")
+        return self
 
 
 class GrpoSettings(RunOptions, TaskOptions):
@@ -269,9 +323,11 @@ class GrpoSettings(RunOptions, TaskOptions):
     reference: Source = option(None, "The KL's anchor, if not the starting model.", text="NAME_OR_FOLDER")
     prompts_per_step: int = option(16, "Prompts in a rollout.", ge=1)
     num_generations: int = option(8, "Completions a prompt.", ge=2)
-    num_train_epochs: float = option(1.0, "Passes over the prompts, unless max_steps is set.", gt=0)
-    learning_rate: float | None = option(None, "By default 1e-6, or 1e-5 with LoRA.", ge=0)
-    beta: float = option(0.05, "The weight of the KL penalty. At 0 no reference is kept.", ge=0)
+    num_train_epochs: float = option(
+        1.0, "Passes over the prompts, unless max_steps is set.", gt=0, le=_LARGEST
+    )
+    learning_rate: float | None = option(None, "By default 1e-6, or 1e-5 with LoRA.", ge=0, le=_LARGEST)
+    beta: float = option(0.05, "The weight of the KL penalty. At 0 no reference is kept.", ge=0, le=_LARGEST)
     kl: KlChoice = option("k1-reward", "The KL estimator and where it goes.")
     target_kl: float | None = option(None, "Adapt beta toward this KL, in nats a completion.", gt=0)
     scale_rewards: Literal["none", "group", "batch"] = option("none", "Divide advantages by a deviation.")
@@ -284,8 +340,10 @@ class GrpoSettings(RunOptions, TaskOptions):
         None, "Turns a group's rewards into advantages, in place of centring.", text="SPEC"
     )
     num_iterations: int = option(1, "Optimizer steps taken on each rollout.", ge=1)
-    epsilon: float = option(0.2, "How far a reused rollout's probability ratio may fall or rise.", ge=0)
-    epsilon_high: float | None = option(None, "How far it may rise, if that differs.", ge=0)
+    epsilon: float = option(
+        0.2, "How far a reused rollout's probability ratio may fall or rise.", ge=0, le=_LARGEST
+    )
+    epsilon_high: float | None = option(None, "How far it may rise, if that differs.", ge=0, le=_LARGEST)
     mask_truncated_completions: bool = option(False, "Do not train on completions that were cut off.")
     eval_prompts: Source = option(
         None, "Held-out prompts, scored before and after.", resumable=True, text="FILE_OR_STORE"
@@ -310,8 +368,35 @@ class GrpoSettings(RunOptions, TaskOptions):
             raise InputError(
                 "target_kl adapts beta, which cannot start from 0. Set beta above 0, such as 0.05."
             )
+        if self.reference is not None and self.beta == 0:
+            raise InputError("At beta 0 a reference has no effect. Set beta above 0, or drop reference.")
         if self.eval_steps is not None and self.eval_prompts is None:
             raise InputError("eval_steps has nothing to evaluate on. Set eval_prompts, or drop eval_steps.")
+        return self
+
+
+class SftSettings(RunOptions, ChatOptions, ColumnOptions):
+    """Tune a model on examples of what it should write."""
+
+    examples: Source = option(..., "A file of examples, or a corpus store.", text="FILE_OR_STORE")
+    eval_examples: Source = option(
+        None, "Held-out examples, scored before and after.", resumable=True, text="FILE_OR_STORE"
+    )
+    batch_size: int = option(8, "Examples a step, over all processes.", ge=1)
+    max_length: int | None = option(
+        None, "The most tokens in an example; by default the model's limit.", ge=2
+    )
+    on_long_prompt: Literal["stop", "skip"] = option("stop", "For an example over that. None is ever cut.")
+    num_train_epochs: float = option(
+        1.0, "Passes over the examples, unless max_steps is set.", gt=0, le=_LARGEST
+    )
+    learning_rate: float | None = option(None, "By default 2e-5, or 2e-4 with LoRA.", ge=0, le=_LARGEST)
+    lr_scheduler_type: Literal["constant", "linear", "cosine"] = option("linear", "The rate after warm-up.")
+
+    @model_validator(mode="after")
+    def _has_held_out(self) -> Self:
+        if self.eval_steps is not None and self.eval_examples is None:
+            raise InputError("eval_steps has nothing to evaluate on. Set eval_examples, or drop eval_steps.")
         return self
 
 
@@ -324,37 +409,67 @@ class TokenizingOptions(EncodingOptions):
 
 
 class PretrainSettings(RunOptions, TokenizingOptions):
-    """Train an n-gram model, or go on training a Hugging Face model, to predict the next token."""
+    """Train a new model, or go on training one, to predict the next token."""
 
     corpus: Source = option(..., "A text file, a folder of them, or a corpus store.", text="FILE_OR_STORE")
-    model: Source = option("ngram", "ngram, or a Hugging Face model's name or folder.", text="NAME_OR_FOLDER")
+    model: Source = option(
+        "ngram",
+        "ngram, transformer, a folder with only a config, or a Hugging Face model's name or folder.",
+        text="NAME_OR_FOLDER",
+    )
     context: int | None = option(
-        None, "Tokens in a window: 3 for ngram, else 1,024 or the model's limit.", ge=1
+        None, "Tokens in a window: 3 for ngram, 128 for transformer, else 1,024 or the model's limit.", ge=1
     )
     stride: int | None = option(None, "Tokens between windows: 1 for ngram, else the context.", ge=1)
     held_out: float = option(
         0.1, "The share of the corpus, at its end, that is never trained on.", ge=0, lt=1
     )
     batch_size: int | None = option(None, "Windows a step, over all processes.", ge=1)
-    num_train_epochs: float | None = option(None, "Passes over the corpus, unless max_steps is set.", gt=0)
+    num_train_epochs: float | None = option(
+        None, "Passes over the corpus, unless max_steps is set.", gt=0, le=_LARGEST
+    )
     lr_scheduler_type: Literal["constant", "linear", "cosine"] = option("linear", "The rate after warm-up.")
-    width: int | None = option(None, "Hidden units of a new n-gram model.", ge=1)
+    width: int | None = option(None, "The hidden size of a new n-gram model or transformer.", ge=1)
+    layers: int | None = option(None, "The layers of a new transformer.", ge=1, le=1000)
 
 
-class GenerateSettings(ChatOptions, ModelOptions):
-    """Continue a prompt."""
+class OutputOptions(Settings):
+    """What `generate` and `eval` share."""
 
-    prompt: Any = option("", "The text to continue or answer; it may be empty.", text="TEXT")
-    num_generations: int = option(1, "Completions to sample.", ge=1)
-    max_completion_length: int = option(256, "The most tokens in a completion.", ge=1)
-    temperature: float = option(1.0, "0 is greedy.", ge=0)
+    temperature: Temperature = option(1.0, "0 is greedy.", ge=0)
     top_k: int = option(0, "Sample from this many likeliest tokens; 0 keeps all.", ge=0)
     top_p: float = option(
         1.0, "Sample from the likeliest tokens that hold this much probability.", gt=0, le=1
     )
+    output: PathText | None = option(None, "A JSON Lines file to write each completion to.")
+    overwrite: bool = option(False, "Replace that file if it exists.")
 
 
-class EvalSettings(MemoryOptions, TaskOptions, ModelOptions):
+class GenerateSettings(OutputOptions, MemoryOptions, ColumnOptions, ChatOptions, ModelOptions):
+    """Continue a prompt, or each prompt of a file."""
+
+    prompt: Any = option("", "The text to continue or answer; it may be empty.", text="TEXT")
+    prompts: Source = option(
+        None, "A file of prompts, or a corpus store, in its place.", text="FILE_OR_STORE"
+    )
+    on_long_prompt: Literal["stop", "skip"] = option("stop", "For one of those that leaves no room to reply.")
+    num_generations: int = option(1, "Completions a prompt.", ge=1)
+    max_completion_length: int = option(256, "The most tokens in a completion.", ge=1)
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.prompts is not None and self.prompt:
+            raise InputError("prompt and prompts both say what to continue. Keep one.")
+        if self.prompts is None and (
+            idle := sorted(self.model_fields_set & ColumnOptions.model_fields.keys())
+        ):
+            raise InputError(
+                f"{idle[0]} ({flag(idle[0])}) is for a file of prompts. Give --prompts, or drop it."
+            )
+        return self
+
+
+class EvalSettings(OutputOptions, MemoryOptions, TaskOptions, ModelOptions):
     """Measure a model's reward on a set of prompts."""
 
     num_generations: int = option(8, "Sampled completions a prompt.", ge=1)
@@ -389,9 +504,9 @@ class ReportSettings(Settings):
 
 
 class MergeSettings(Settings):
-    """Merge a LoRA adapter into its base model, for serving."""
+    """Make a plain model, for serving, of a LoRA adapter or a checkpoint."""
 
-    model: PathText = option(..., "The adapter's folder, such as a run's model/.")
+    model: PathText = option(..., "The adapter's folder, a run's folder, or a checkpoint.")
     output_dir: PathText = option(..., "A new folder for the merged model.")
     save_dtype: Literal["float32", "bfloat16", "float16"] = option("float32", "The merged model's precision.")
     trust_remote_code: bool = option(False, "Allow a model's own code to run.")

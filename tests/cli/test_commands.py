@@ -12,7 +12,7 @@ from tests.tiny import save_tiny, tiny_model, tiny_tokenizer
 from tests.tuning import PROMPTS, logged
 from tetherlm.cli.flags import parse_flags
 from tetherlm.cli.main import COMMANDS, main
-from tetherlm.settings import GrpoSettings, flag
+from tetherlm.settings import EvalSettings, GenerateSettings, GrpoSettings, flag
 
 ESCAPE = "\x1b]0;title\x07"
 
@@ -259,3 +259,32 @@ def test_a_run_inside_its_corpus_folder_with_batches_of_one(capsys):
     warnings = capsys.readouterr().err
     assert "100.0% of the corpus's tokens are outside" in warnings
     assert "divides nothing" in warnings
+
+
+@pytest.mark.parametrize(
+    "flags", [["--seed", "\x1b[2J"], ["--dtype", "\x1b[2J"], ["--device", "\x1b[2J"], ["\x1b[2J"]]
+)
+def test_a_bad_value_with_terminal_escapes_is_shown_as_text(flags, capsys):
+    with suppress(SystemExit):
+        main(["generate", "--model", "m", *flags])
+    shown = capsys.readouterr()
+    assert "\x1b" not in shown.out + shown.err and "2J" in shown.err
+
+
+def test_a_typed_line_break_is_one_in_a_prompt_and_in_a_stop_string():
+    assert (
+        parse_flags(GenerateSettings, "generate", ["--model", "m", "--prompt", r"A:\nB"], False)[0].prompt
+        == "A:\nB"
+    )
+    flags = ["--model", "m", "--prompts", "p", "--stop-strings", r"\n\n", "x"]
+    assert parse_flags(EvalSettings, "eval", flags, False)[0].stop_strings == ["\n\n", "x"]
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="no device that is always full")
+def test_a_full_standard_output_is_a_short_message():
+    with Path("/dev/full").open("w") as full:
+        ended = subprocess.run(
+            [sys.executable, "-m", "tetherlm", "--version"], stdout=full, stderr=subprocess.PIPE, text=True
+        )
+    assert ended.returncode == 1 and ended.stderr.startswith("Error: Could not write to standard output")
+    assert len(ended.stderr.splitlines()) == 1

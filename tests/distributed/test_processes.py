@@ -3,115 +3,59 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from torch import distributed
 
-from tests.processes import start, status_of, wait_for
+from tests.distributed.together import LOOPBACK, PLAIN, free_port, in_processes, until, with_fault
+from tests.processes import wait_for
 from tests.scenarios import (
     StopError,
     assert_equal_to_rounding,
     assert_identical,
     record,
     steps_logged,
-    stop_after,
     train,
 )
-from tests.tuning import PROMPTS, digit_share
+from tests.tuning import PROMPTS
 from tetherlm.errors import InputError, RunError
 from tetherlm.training.optimizer import Optimizer
-
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "MASTER_ADDR": "127.0.0.1"}
-# A reward's random numbers follow its batch, and bfloat16's rounding the micro-batches: neither is used here.
-PLAIN = {"grpo": {"reward": digit_share}, "ngram": {}, "llama": {"dtype": "float32"}}
-PLAIN |= {"agent": {}, "reuse": {"reward": digit_share, "dtype": "float32"}, "lora": {"reward": digit_share}}
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return str(probe.getsockname()[1])
-
-
-def _rank(rank, port, folder, scripts):
-    """Runs each script in turn, in the environment that torchrun gives, and writes how each ended."""
-    os.environ.update(LOOPBACK, MASTER_PORT=port, WORLD_SIZE="2", RANK=str(rank), LOCAL_RANK=str(rank))
-    for script, arguments, options in scripts:
-        try:
-            script(*arguments, **options)
-            ending = "finished"
-        except BaseException as error:
-            ending = " ".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", [])])
-        with Path(folder, f"endings-{port}-{rank}").open("a") as file:
-            print(json.dumps(ending), file=file)
-
-
-def in_two(folder, *scripts, statuses=(0, 0)):
-    """For each process, how each script ended."""
-    port = free_port()
-    processes = [start(_rank, rank, port, folder, scripts) for rank in range(2)]
-    try:
-        assert tuple(map(status_of, processes)) == statuses
-    finally:
-        for process in processes:
-            process.kill()
-    files = sorted(folder.glob(f"endings-{port}-*"))
-    return [list(map(json.loads, file.read_text().splitlines())) for file in files]
 
 
 def test_two_processes_equal_one_though_the_work_divides_unevenly(inputs, unbroken, tmp_path):
     """An epoch's steps have 3, 3 and 1 prompts, so in the last a process has none."""
     scripts = [(train, (inputs, name, tmp_path / name), options) for name, options in PLAIN.items()]
-    assert in_two(tmp_path, *scripts) == [["finished"] * len(PLAIN)] * 2
+    assert in_processes(2, tmp_path, *scripts) == [["finished"] * len(PLAIN)] * 2
     for name, options in PLAIN.items():
         assert_equal_to_rounding(tmp_path / name, unbroken(name, **options))
         assert record(tmp_path / name)["device"].endswith("2 processes")
 
 
-def _until(step, *arguments, **options):
-    train(*arguments, callback=stop_after(step), **options)
-
-
 def _in_a_group_of_its_own(store, *arguments, **options):
     distributed.init_process_group("gloo", f"file://{store}", rank=int(os.environ["RANK"]), world_size=2)
-    _until(*arguments, **options)
+    until(*arguments, **options)
 
 
 def test_a_checkpoint_resumes_with_more_processes_and_with_fewer(inputs, unbroken, tmp_path):
     for name in ("reuse", "ngram"):
         with pytest.raises(StopError):
-            _until(1, inputs, name, tmp_path / name, **PLAIN[name])
-    first, second = in_two(
+            until(1, inputs, name, tmp_path / name, **PLAIN[name])
+    first, second = in_processes(
+        2,
         tmp_path,
         (
             _in_a_group_of_its_own,
             (tmp_path / "store", 5, inputs, "reuse", tmp_path / "reuse"),
             PLAIN["reuse"],
         ),
-        (_until, (5, inputs, "ngram", tmp_path / "ngram"), {}),
+        (until, (5, inputs, "ngram", tmp_path / "ngram"), {}),
     )
     assert all("StopError" in ending and "saved up to step 5" in ending for ending in first + second)
     for name in ("reuse", "ngram"):
         train(inputs, name, tmp_path / name, **PLAIN[name])
         assert_equal_to_rounding(tmp_path / name, unbroken(name, **PLAIN[name]))
-
-
-def faulty(completions, trainer_state):
-    fault = os.environ.get("FAULT") if os.environ.get("RANK") == "1" else None
-    if fault == "raise" and trainer_state.global_step == 1:
-        raise KeyError("answer")
-    if fault in ("SIGTERM", "SIGKILL") and trainer_state.global_step == 4:
-        signal.raise_signal(getattr(signal, fault))
-    return digit_share(completions)
-
-
-def _with_fault(fault, *arguments, **options):
-    os.environ["FAULT"] = fault
-    train(*arguments, reward=faulty, **options)
 
 
 def _with_own_prompts(*arguments):
@@ -120,12 +64,12 @@ def _with_own_prompts(*arguments):
 
 def test_trouble_in_one_process_stops_both_and_loses_nothing(inputs, tmp_path):
     run, whole = (inputs, "lora", tmp_path / "run"), (inputs, "lora", tmp_path / "whole")
-    scripts = [(_with_fault, (fault, *run), {}) for fault in ("raise", "SIGTERM", "none")]
+    scripts = [(with_fault, (fault, *run), {}) for fault in ("raise", "SIGTERM", "none")]
     scripts += [
-        (_with_fault, ("none", *whole), {}),
+        (with_fault, ("none", *whole), {}),
         (_with_own_prompts, (inputs, "lora", tmp_path / "x"), {}),
     ]
-    first, second = in_two(tmp_path, *scripts)
+    first, second = in_processes(2, tmp_path, *scripts)
     assert first == second
     assert "RewardError: The reward 'faulty' raised KeyError" in first[0] and "up to step 1." in first[0]
     assert first[1].startswith("Interrupted") and "up to step 4." in first[1]
@@ -147,11 +91,11 @@ def _dying_in_an_update(*arguments, **options):
 
 @pytest.mark.parametrize(
     ("script", "scenario", "statuses"),
-    [((_with_fault, "SIGKILL"), "lora", (0, -9)), ((_dying_in_an_update,), "ngram", (-9, 0))],
+    [((with_fault, "SIGKILL"), "lora", (0, -9)), ((_dying_in_an_update,), "ngram", (-9, 0))],
 )
 def test_a_process_that_dies_ends_the_other_with_an_error(inputs, tmp_path, script, scenario, statuses):
     arguments = (*script[1:], inputs, scenario, tmp_path / "run")
-    [[ending]] = in_two(tmp_path, (script[0], arguments, {"save_steps": 3}), statuses=statuses)
+    [[ending]] = in_processes(2, tmp_path, (script[0], arguments, {"save_steps": 3}), statuses=statuses)
     assert ending.startswith("RunError: Lost contact") and "saved up to step 3." in ending
     assert record(tmp_path / "run")["checkpoint_step"] == 3
 

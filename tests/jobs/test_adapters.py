@@ -1,12 +1,15 @@
+from pathlib import Path
+
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tetherlm
-from tests.tiny import stock_logps, tiny_model
+from tests.tiny import save_tiny, stock_logps, tiny_model, tiny_tokenizer
 from tests.tuning import PROMPTS, digit_share, logged, saved_weights, tune
 from tetherlm.cli.main import main
+from tetherlm.errors import InputError
 
 
 @pytest.fixture(scope="module")
@@ -54,3 +57,37 @@ def test_merging_keeps_the_model(adapter, tmp_path, capsys):
     assert main(["merge", "--model", str(adapter), "--output-dir", str(merged)]) == 2
     assert main(["merge", "--model", str(merged), "--output-dir", str(tmp_path / "again")]) == 2
     assert "not an adapter" in capsys.readouterr().err
+
+
+def test_a_base_that_moved_or_changed_is_named_and_can_be_pointed_at(tmp_path):
+    base = Path(save_tiny(tmp_path / "base"))
+    adapter = tune(base, tmp_path / "run", lora_r=2, max_steps=1).model_dir
+    expected = tetherlm.generate(adapter, "a", max_completion_length=5)
+    base.rename(tmp_path / "moved")
+    with pytest.raises(InputError, match=r"no such folder\. Set base_model_name_or_path in"):
+        tetherlm.generate(adapter, "a")
+    save_tiny(base, seed=1)
+    for model in (adapter, next((tmp_path / "run" / "checkpoints").iterdir())):
+        with pytest.raises(InputError, match=r"are not those that|has changed since"):
+            tetherlm.generate(model, "a")
+    config = adapter / "adapter_config.json"
+    config.write_text(config.read_text().replace(str(base), str(tmp_path / "moved")))
+    assert tetherlm.generate(adapter, "a", max_completion_length=5) == expected
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_added_tokens_survive_an_adapter(tied, tmp_path):
+    module, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(save_tiny(tmp_path / "base", tie_word_embeddings=tied)),
+        tiny_tokenizer(),
+    )
+    tokenizer.add_tokens(["<new>"])
+    module.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    ids = [len(tokenizer) - 1] * 2
+    first = tune(module, tmp_path / "first", tokenizer=tokenizer, lora_r=2, max_steps=1).model_dir
+    expected = stock_logps(module, ids, ids)
+    second = tune(first, tmp_path / "second", prompts=["<new>"], learning_rate=0, max_steps=1).model_dir
+    for adapter in (first, second):
+        torch.testing.assert_close(
+            stock_logps(AutoPeftModelForCausalLM.from_pretrained(adapter), ids, ids), expected
+        )

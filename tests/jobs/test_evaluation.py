@@ -9,7 +9,8 @@ import tetherlm
 from tests.tiny import save_tiny, tiny_model, tiny_tokenizer
 from tests.tuning import PROMPTS, digit_share, logged, saved_weights, tune
 from tetherlm.jobs.evaluate import evaluation
-from tetherlm.jobs.evaluate.statistics import pass_at_k, t_quantile
+from tetherlm.jobs.evaluate.passes import pass_at_k
+from tetherlm.jobs.evaluate.statistics import t_quantile
 
 
 def evaluate(model, **options):
@@ -81,7 +82,7 @@ def test_the_kl_is_the_exact_sum_at_the_sampled_positions(tiny_folder, tmp_path,
 
 def test_a_reference_with_another_vocabulary_is_refused(tiny_folder, tmp_path):
     with pytest.raises(tetherlm.TetherError, match="another vocabulary"):
-        evaluate(tiny_folder, reference=save_tiny(tmp_path, vocab_size=99))
+        evaluate(tiny_folder, reference=save_tiny(tmp_path, vocab_size=40))
 
 
 def test_unscored_prompts_are_counted_apart(tiny_folder):

@@ -9,7 +9,9 @@ import tetherlm
 from tests.models.comparing import routed
 from tests.tiny import tiny_model, tiny_tokenizer
 from tests.tuning import PROMPTS, digit_share, logged, saved_weights, tune
-from tetherlm.models.loading import Lora, load_for_training
+from tetherlm.models.adapters import Lora
+from tetherlm.models.loading import load_for_training
+from tetherlm.models.origins import Loading
 from tetherlm.models.source import ModelSource
 
 
@@ -62,5 +64,5 @@ def test_hub_kernels_are_chosen_on_the_training_device_and_with_a_backward(tiny_
         "transformers.modeling_utils.kernelize",
         lambda model, **_: seen.append((model.device.type, model.kernels_mode)),
     ):
-        load_for_training(ModelSource(model), torch.float32, torch.device("cpu"), Lora(0, 1, None, 0), True)
+        load_for_training(ModelSource(model), Loading(torch.float32), Lora())
     assert seen[-1] == ("cpu", Mode.TRAINING)

@@ -145,3 +145,54 @@ def test_real_texts_train(public_data, tmp_path, name):
         public_data / name, tmp_path, terminator=terminator, max_steps=20, batch_size=128, held_out=0.01
     )
     assert result.after["held_out_loss"] < result.before["held_out_loss"] - 0.3
+
+
+def test_a_new_transformer_is_a_stock_llama_for_the_corpus_and_learns(tmp_path):
+    (tmp_path / "text").write_text("abcd efg " * 200)
+    options = {"model": "transformer", "layers": 1, "width": 32, "context": 16, "learning_rate": 0.02}
+    result = tetherlm.pretrain(corpus=tmp_path / "text", output_dir=tmp_path / "run", **options)
+    assert result.before["held_out_loss"] > 2 and result.after["held_out_loss"] < 0.5
+    model, tokenizer = (
+        kind.from_pretrained(result.model_dir) for kind in (AutoModelForCausalLM, AutoTokenizer)
+    )
+    assert (type(model).__name__, model.config.vocab_size) == ("LlamaForCausalLM", len(tokenizer))
+    ids = model.generate(**tokenizer("abc", return_tensors="pt"), max_new_tokens=6)
+    assert tokenizer.decode(ids[0]) == "abcd efg "
+
+
+@pytest.mark.parametrize("as_folder", [False, True])
+def test_a_config_starts_from_random_weights_that_follow_the_seed(as_folder, tmp_path):
+    (tmp_path / "text").write_text("abcd efg " * 50)
+    config = tiny_model("qwen3").config
+    config.save_pretrained(tmp_path / "config")
+    options = {
+        "model": tmp_path / "config" if as_folder else config,
+        "context": 8,
+        "max_steps": 1,
+        "tokenizer": "word",
+    }
+    runs = [
+        tetherlm.pretrain(corpus=tmp_path / "text", output_dir=tmp_path / str(place), seed=seed, **options)
+        for place, seed in enumerate((0, 0, 1))
+    ]
+    assert runs[0].metrics["loss"] == runs[1].metrics["loss"] != runs[2].metrics["loss"]
+    saved = AutoModelForCausalLM.from_pretrained(runs[0].model_dir).config
+    assert (
+        saved.model_type == "qwen3"
+        and saved.vocab_size == len(AutoTokenizer.from_pretrained(runs[0].model_dir)) < 10
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"layers": 2}, "--model transformer"),
+        ({"model": "transformer", "width": 50}, "multiple of 32"),
+        ({"model": "transformer", "lora_r": 2}, "Drop --lora-r"),
+        ({"corpus": [{"text": "a"}]}, "not of files"),
+    ],
+)
+def test_settings_that_do_not_fit_a_new_model(options, message, tmp_path):
+    (tmp_path / "text").write_text("abcd efg " * 50)
+    with pytest.raises(tetherlm.TetherError, match=message):
+        tetherlm.pretrain(**{"corpus": tmp_path / "text", "output_dir": tmp_path / "run"} | options)

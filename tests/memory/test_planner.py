@@ -1,12 +1,15 @@
 import json
 import re
+import shutil
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import LlamaConfig
 
 import tetherlm
 from tests.models.comparing import routed
@@ -19,6 +22,8 @@ from tetherlm.errors import InputError
 from tetherlm.memory import gauges
 from tetherlm.memory.plan import Plan, Workload
 from tetherlm.memory.planner import Planner
+from tetherlm.models.source import ModelSource
+from tetherlm.models.tokenizing import Tokenizing
 from tetherlm.rollout import decoder
 from tetherlm.rollout.engine import Engines
 from tetherlm.training.learner import Learner
@@ -53,6 +58,9 @@ workloads = st.builds(
     st.integers(1, 1000),
     st.just(0),
     st.booleans(),
+    st.booleans(),
+    st.integers(0, 2**26),
+    st.integers(0, 2**26),
 )
 
 
@@ -126,16 +134,22 @@ def test_a_real_process_stays_under_the_least_budget(tmp_path):
         num_hidden_layers=6,
         max_position_embeddings=512,
     )
-    (tmp_path / "prompts.txt").write_text("".join(f"{index} " * 100 + "\n" for index in range(8)))
+    (tmp_path / "prompts.txt").write_text("".join(f"{index} " * 100 + "\n" for index in range(3)))
     command = [sys.executable, "-m", "tetherlm", "grpo", "--model", model, "--device", "cpu"]
     command += ["--prompts", "prompts.txt", "--reward", "length", "--output-dir", "run"]
     command += ["--max-completion-length", "60", "--memory"]
     refused = subprocess.run([*command, "100MiB"], cwd=tmp_path, capture_output=True, text=True)
     assert refused.returncode == 2
     least = least_named_in(refused.stderr)
-    subprocess.run([*command, f"{least // 2**20}MiB"], cwd=tmp_path, check=True, capture_output=True)
+    for steps in "12":  # The second is a resume.
+        subprocess.run(
+            [*command, f"{least // 2**20}MiB", "--max-steps", steps],
+            cwd=tmp_path,
+            check=True,
+            capture_output=True,
+        )
     record = json.loads((tmp_path / "run" / "run.json").read_text())
-    assert record["plan"]["split_above"] < 200 + 8 * 59
+    assert record["plan"]["checkpoint_above"] < 200 + 8 * 59
     assert least / 2 < record["peak_memory"] <= least
 
 
@@ -152,7 +166,60 @@ def test_greedy_evaluation_keeps_to_the_planned_cache(tiny_folder, tmp_path, mon
     )
 
 
-def test_running_out_outside_a_step_is_explained(tmp_path):
-    (tmp_path / "text").write_text("abc" * 50)
+def test_running_out_outside_a_step_is_explained(tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "tetherlm.jobs.opening.load_for_training", lambda *_: torch.empty(2**60, dtype=torch.int8)
+    )
     with pytest.raises(TetherError, match="Memory ran out"):
-        tetherlm.pretrain(corpus=tmp_path / "text", output_dir=tmp_path / "run", width=2**40)
+        tune(tiny_folder, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("job", "options", "fix"),
+    [
+        ("pretrain", {"context": 20_000}, "--context"),
+        ("pretrain", {"width": 10_000_000}, "--width"),
+        ("pretrain", {"model": "transformer", "width": 2**14}, "--width"),
+        ("grpo", {"lora_r": 10_000_000}, "--lora-r"),
+        ("grpo", {"num_generations": 10**9}, "fewer or shorter"),
+        ("generate", {"num_generations": 10**9}, "fewer or shorter"),
+        ("large", {}, "--lora-r 16"),
+    ],
+)
+def test_what_cannot_fit_is_refused_before_any_weight_exists(
+    job, options, fix, tiny_folder, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(gauges, "in_use", lambda device: LOADED)
+    monkeypatch.setattr(ModelSource, "load", lambda *_, **__: pytest.fail("it was loaded"))
+    (tmp_path / "text").write_text("abc" * 100_000)
+    large = shutil.copytree(tiny_folder, tmp_path / "large")
+    LlamaConfig(
+        hidden_size=576, num_hidden_layers=30, num_attention_heads=9, intermediate_size=1536
+    ).save_pretrained(large)
+    jobs = {
+        "pretrain": partial(tetherlm.pretrain, corpus=tmp_path / "text", output_dir=tmp_path / "run"),
+        "grpo": partial(tune, tiny_folder, tmp_path / "run"),
+        "generate": partial(tetherlm.generate, tiny_folder, "a"),
+        "large": partial(tune, large, tmp_path / "run"),
+    }
+    with pytest.raises(InputError, match=f"--memory is 1 GiB, and this job needs about .*{fix}"):
+        jobs[job](memory="1GiB", device="cpu", **options)
+
+
+def test_a_huge_prompt_is_skipped_without_tokenizing_all_of_it(tiny_folder, tmp_path, monkeypatch):
+    seen, encode = [], Tokenizing.encode
+    monkeypatch.setattr(
+        Tokenizing, "encode", lambda self, texts: seen.extend(map(len, texts)) or encode(self, texts)
+    )
+    tune(tiny_folder, tmp_path, prompts=["a", "b" * 8_000_000], on_long_prompt="skip", max_steps=1)
+    assert {row["prompt"] for row in logged(tmp_path, "samples")} == {"a"}
+    assert sum(seen) < 300_000
+
+
+def test_the_copies_that_save_time_are_planned_and_are_the_first_to_go(planner, monkeypatch):
+    monkeypatch.setattr("tetherlm.memory.costs.gains_from_packing", lambda *_: True)
+    monkeypatch.setattr("tetherlm.memory.costs.packed_bytes", lambda _: 2**27)
+    workload = Workload(2, 4, 20, 20)
+    ample, tight = planner(workload, 2**31), planner(workload, LOADED + 2**28)
+    assert ample.plan.packs_weights and ample.record()["parts"]["packed_weights"] >= 2**27
+    assert not tight.plan.packs_weights and tight.plan.rollout_rows == ample.plan.rollout_rows

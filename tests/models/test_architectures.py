@@ -2,23 +2,13 @@
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests.models.comparing import assert_samples_as_stock, assert_scores_as_stock, routed, warnings_in
-from tests.tiny import FAST_FAMILIES, HYBRID, tiny_model
+from tests.models.families import EXPERTS, family_model
+from tests.tiny import tiny_model
 from tetherlm.errors import InputError
+from tetherlm.rollout.cache import Cache
 
-EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
-FAST = {
-    "granite": {"logits_scaling": 4.0, "attention_multiplier": 0.5, "embedding_multiplier": 2.0},
-    "cohere": {"logit_scale": 0.5},
-    "gpt_neox": {},
-    "opt": {"ffn_dim": 48, "word_embed_proj_dim": 16, "init_std": 0.15},
-    "mixtral": EXPERTS,
-    "lfm2": {"layer_types": ["conv", "full_attention"]},
-    "qwen3_5_text": HYBRID,
-    "gpt_oss": EXPERTS | {"sliding_window": 4},
-}
 PLAIN = {
     "bloom": ({}, "attention interface"),
     "llama4_text": (EXPERTS | {"intermediate_size_mlp": 48, "attention_chunk_size": 8}, "chunked_attention"),
@@ -27,15 +17,6 @@ PLAIN = {
     "gpt_neo": ({"attention_types": [[["global", "local"], 1]], "window_size": 14}, ""),
 }
 LONG = [list(range(4, 24)), [7, 8]]
-
-
-@pytest.mark.parametrize("family", FAST)
-def test_other_models_that_pass_the_check(family, caplog):
-    model = routed(tiny_model(family, **FAST[family]))
-    assert model.route.fast
-    assert_scores_as_stock(model)
-    assert_samples_as_stock(model, LONG)
-    assert not warnings_in(caplog)
 
 
 @pytest.mark.parametrize("family", PLAIN)
@@ -49,15 +30,11 @@ def test_models_on_the_plain_path(family, caplog):
     assert reason in warning
 
 
-def test_gemma_3_with_a_vision_tower_takes_the_fast_path():
-    text = tiny_model("gemma3_text").config.to_dict()
-    vision = FAST_FAMILIES["phi"] | {"image_size": 8, "patch_size": 4}
-    config = AutoConfig.for_model("gemma3", text_config=text, vision_config=vision, mm_tokens_per_image=4)
-    config.initializer_range = 0.15
-    model = routed(AutoModelForCausalLM.from_config(config).eval())
-    assert model.route.fast
-    assert_scores_as_stock(model)
-    assert_samples_as_stock(model)
+def test_layers_that_share_keys_have_one_cached_copy():
+    model = routed(family_model("gemma4_text"))
+    layers = Cache(model, 1, 4, 1, 4).layers
+    assert max(layer.key_width for layer in model.route.attention) == 512
+    assert (len(layers), len({layer.keys.data_ptr() for layer in layers})) == (4, 2)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -92,7 +92,7 @@ def test_gradients_added_in_place_equal_autograds(keeps_logits, prefers_onednn, 
     )
     weights = dict(model.module.named_parameters())
     expected = torch.autograd.grad(2 * expected_logps(model.module, episodes).mean(), list(weights.values()))
-    with closing(Optimizer(model.module, weights, World(model.device), Adam())):
+    with closing(Optimizer(dict(model.module.named_parameters()), weights, World(model.device), Adam())):
         for _ in range(2):
             model.score(episodes, 1.0, 1, keeps_logits=keeps_logits).logps.mean().backward()
         for weight, wanted in zip(weights.values(), expected, strict=True):

@@ -1,10 +1,14 @@
+import hashlib
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import tetherlm
+from tests.models.comparing import EPISODES, assert_close, expected_logps
 from tests.tiny import save_tiny, tiny_model, tiny_tokenizer
 from tetherlm.distributed.devices import choose_device, choose_dtype
 from tetherlm.errors import InputError
@@ -51,12 +55,6 @@ def test_a_name_that_is_no_model(name, message, tmp_path, monkeypatch):
     with pytest.raises(InputError, match=message) as caught:
         ModelSource(name)
     assert "\n" not in str(caught.value)
-
-
-def test_a_runs_folder_points_to_its_model(tmp_path):
-    (tmp_path / "run.json").write_text("{}")
-    with pytest.raises(InputError, match="run's folder"):
-        ModelSource(str(tmp_path))
 
 
 def test_pickled_weights_are_refused(folder):
@@ -141,3 +139,58 @@ def test_devices_and_precisions(monkeypatch):
     )
     with pytest.raises(InputError, match=r"needs GPU 1.*--device cpu"):
         choose_device("cuda:1")
+
+
+@pytest.fixture
+def publish(tmp_path, monkeypatch):
+    """Puts a folder into an empty Hub cache, as if it had been downloaded."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+
+    def under(folder, name, revision="main"):
+        cached, commit = (
+            tmp_path / "hub" / f"models--{name.replace('/', '--')}",
+            hashlib.sha1(revision.encode()).hexdigest(),
+        )
+        shutil.copytree(folder, cached / "snapshots" / commit)
+        (cached / ".no_exist" / commit).mkdir(parents=True)
+        if not Path(folder, "config.json").exists():
+            (cached / ".no_exist" / commit / "config.json").touch()
+        (cached / "refs").mkdir(exist_ok=True)
+        (cached / "refs" / revision).write_text(commit)
+        return name
+
+    return under
+
+
+def test_a_hub_adapter_brings_its_tokenizer_and_its_bases_revision(folder, tmp_path, publish):
+    publish(folder, "org/base")
+    publish(save_tiny(tmp_path / "older", seed=5), "org/base", "older")
+    adapted = add_lora(tiny_model(seed=5), 2, 2, None, seed=0)
+    adapted.save_pretrained(tmp_path / "adapter")
+    tiny_tokenizer(chat=True).save_pretrained(tmp_path / "adapter")
+    edit_json(
+        tmp_path / "adapter" / "adapter_config.json", base_model_name_or_path="org/base", revision="older"
+    )
+    source = ModelSource(publish(tmp_path / "adapter", "org/adapter"))
+    assert source.tokenizer.chat_template
+    assert_close(expected_logps(source.load(torch.float32), EPISODES), expected_logps(adapted, EPISODES))
+
+
+def test_a_hub_model_with_only_pickled_weights_never_reaches_the_converter(folder, publish, monkeypatch):
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    source = ModelSource(publish(folder, "org/pickled"))
+    monkeypatch.setattr("transformers.PreTrainedModel.from_pretrained", pytest.fail)
+    with pytest.raises(InputError, match="must be safetensors"):
+        source.load(torch.float32)
+
+
+def test_yarn_extends_the_limit(tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32, "rope_theta": 1e4}
+    model = save_tiny(tmp_path, max_position_embeddings=32, rope_parameters=yarn)
+    assert ModelSource(model).limit == 128
+    assert len(tetherlm.generate(model, "a" * 45, max_completion_length=5)) == 1
+
+
+def test_a_kind_of_tokenizer_is_no_tokenizer_for_a_loaded_model():
+    with pytest.raises(InputError, match="tokenizer is 'char', which is for a new model"):
+        ModelSource(tiny_model(), "char")

@@ -1,14 +1,16 @@
 """What the release at commit 6d1fbbb stored still opens, and its stopped runs end as they did there."""
 
+import json
 import shutil
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 import tetherlm
 from tests.released.write import RUNS, STOPPED_AT, TEXT, train
-from tests.scenarios import assert_equal_to_rounding
+from tests.scenarios import assert_equal_to_rounding, record
 from tetherlm.cli.main import main
 
 
@@ -38,3 +40,17 @@ def test_the_corpus_opens_whole():
         [(contexts, labels)] = corpus.windows(len(corpus) - 1).in_order(1)
         assert (corpus.decode(contexts[0]), labels[0]) == (TEXT, corpus.end_id)
         assert AutoTokenizer.from_pretrained("finished/ngram/model").encode(TEXT) == corpus.encode(TEXT)
+
+
+@pytest.mark.parametrize("name", ["full", "lora"])
+def test_a_checkpoint_is_a_model(name, tmp_path):
+    settings = Path("stopped", name, "run.json")
+    settings.write_text(
+        json.dumps(
+            record(settings.parent) | {"settings": record(settings.parent)["settings"] | {"model": "model"}}
+        )
+    )
+    [checkpoint] = Path("stopped", name, "checkpoints").iterdir()
+    merged = load_file(tetherlm.merge(checkpoint, tmp_path / "merged") / "model.safetensors")
+    start, name = load_file("model/model.safetensors"), "model.layers.0.mlp.up_proj.weight"
+    assert merged.keys() == start.keys() and 0 < (merged[name] - start[name]).abs().max() < 0.5

@@ -79,7 +79,7 @@ def test_log_probs_and_gradients_equal_the_stock_forward(family, groups, plan, w
     gradient = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
 
     planner = SimpleNamespace(within=lambda _, work: work(plan))
-    with closing(Optimizer(model.module, weights, world, Adam(0.0))) as optimizer:
+    with closing(Optimizer(dict(model.module.named_parameters()), weights, world, Adam(0.0))) as optimizer:
         learner = Learner(model, optimizer, Schedule(0.0, "constant", 0, 1), planner, world)
         with mock.patch.object(model, "hidden", wraps=model.hidden) as hidden:
             update = learner.step(episodes, members, Weighted(episodes, without_gradient))

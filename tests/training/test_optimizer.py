@@ -6,14 +6,16 @@ from transformers import get_scheduler
 
 from tetherlm.distributed.world import World
 from tetherlm.errors import RunError
-from tetherlm.training import optimizer as optimizing
+from tetherlm.training import state_files
 from tetherlm.training.optimizer import Adam, Optimizer, Schedule
 
 
 def optimizer_of(module, max_grad_norm=1.0):
     weights = module.named_parameters()
     masters = {name: one if one.dtype == torch.float32 else one.detach().float() for name, one in weights}
-    return Optimizer(module, masters, World(torch.device("cpu")), Adam(max_grad_norm))
+    return Optimizer(
+        dict(module.named_parameters()), masters, World(torch.device("cpu")), Adam(max_grad_norm)
+    )
 
 
 def network(dtype=torch.float32):
@@ -97,12 +99,12 @@ def test_nothing_that_is_not_finite_passes(loss, gradient):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_state_that_spans_several_files_loads_exactly(tmp_path, monkeypatch, dtype):
-    monkeypatch.setattr(optimizing, "_FILE_BYTES", 120)
+    monkeypatch.setattr(state_files, "_FILE_BYTES", 120)
     first, second = network(dtype), network(dtype)
     saved, loaded = optimizer_of(first), optimizer_of(second)
     for step in range(3):
         take_step(saved, first, step)
-    saved.writer()(tmp_path)
+    saved.writer(tmp_path)(tmp_path)
     assert len(list(tmp_path.iterdir())) > 3
     (tmp_path / "._state-00001.safetensors").write_text("what macOS leaves on some disks")
     loaded.load(tmp_path, 3)

@@ -47,13 +47,19 @@ def before_call(owner, name, number, act):
         yield
 
 
+@pytest.fixture
+def no_best(monkeypatch):
+    """So that the first model to be saved is the last step's."""
+    monkeypatch.setattr("tetherlm.training.best.is_better", lambda *_: False)
+
+
 def ctrl_c_twice(*_):
     signal.raise_signal(signal.SIGINT)
     signal.raise_signal(signal.SIGINT)
 
 
 @pytest.mark.parametrize("scenario", JOBS)
-def test_ctrl_c_in_every_phase_keeps_the_finished_steps(inputs, unbroken, tmp_path, scenario):
+def test_ctrl_c_in_every_phase_keeps_the_finished_steps(inputs, unbroken, no_best, tmp_path, scenario):
     handlers = signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)
     for owner, name, call, saved, logged_steps, note in [
         (JOBS[scenario], "evaluate", 1, None, 0, "No step was saved"),
@@ -175,7 +181,7 @@ def no_room_from(owner, name, call, size):
 
 
 @pytest.mark.parametrize("scenario", JOBS)
-def test_a_full_disk_keeps_what_was_saved(inputs, unbroken, tmp_path, capsys, scenario):
+def test_a_full_disk_keeps_what_was_saved(inputs, unbroken, no_best, tmp_path, capsys, scenario):
     for name, call, size, action, saved in [
         ("save_checkpoint", 2, 3000, "save the checkpoint of step 4", 2),
         ("commit_step", 3, 10, "write the logs", 4),
@@ -214,7 +220,7 @@ def test_the_command_stops_is_refused_fails_and_finishes_with_the_right_statuses
     def again(*flags):
         return start(command_line, [*command, *flags], tmp_path / "again"), "again"
 
-    for number in (signal.SIGTERM, signal.SIGINT):
+    for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
         hang.touch()
         first = start(command_line, command, tmp_path / "first")
         wait_for(lambda: not hang.exists(), first.is_alive)

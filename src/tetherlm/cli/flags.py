@@ -1,8 +1,11 @@
 """A command's flags, made from its settings."""
 
+import io
 import logging
 import re
+import sys
 from collections import Counter
+from contextlib import redirect_stderr
 from dataclasses import asdict, field, make_dataclass
 from types import NoneType, UnionType
 from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
@@ -12,6 +15,7 @@ import tyro
 from tetherlm.errors import InputError
 from tetherlm.readers.config import read_toml
 from tetherlm.settings import GrpoSettings, Settings, flag
+from tetherlm.text import visible
 
 log = logging.getLogger(__name__)
 
@@ -26,15 +30,29 @@ def parse_flags(kind: type[S], command: str, arguments: list[str], offers_json: 
     if offers_json:
         fields.append(_flag("json", bool, False, "Print JSON, for scripts.", ""))
     shape = make_dataclass(command, fields)
-    parsed = asdict(tyro.cli(shape, prog=f"tetherlm {command}", description=kind.__doc__, args=arguments))
+    named = [
+        one[2:].partition("=")[0].replace("-", "_") for one in arguments if re.match(r"--\w[\w-]*(=|$)", one)
+    ]
+    known = {"help", *(prefix + name for name, _, _ in fields for prefix in ("", "no_"))}
+    kind.refuse_unknown(dict.fromkeys(name for name in named if name not in known))
+    complaints = io.StringIO()
+    try:
+        with redirect_stderr(complaints):  # tyro quotes a bad value as it is, escapes and all.
+            parsed = asdict(
+                tyro.cli(shape, prog=f"tetherlm {command}", description=kind.__doc__, args=arguments)
+            )
+    finally:
+        sys.stderr.write(visible(complaints.getvalue()))
     as_json, config = parsed.pop("json", False), parsed.pop("config")
     # A flag that repeats the default must still win over the file.
-    typed = Counter(one[2:].partition("=")[0].replace("-", "_") for one in arguments if one[:2] == "--")
+    typed = Counter(named)
     for name, value in parsed.items():
         if isinstance(value, list) and typed[name] > 1:
             raise InputError(f"{flag(name)} is given twice. Give it once, with all its values after it.")
-    if parsed.get("prompt_template"):
-        parsed["prompt_template"] = _with_line_breaks(parsed["prompt_template"])
+    for name in filter(parsed.get, ("prompt_template", "prompt")):
+        parsed[name] = _with_line_breaks(parsed[name], name)
+    if parsed.get("stop_strings"):
+        parsed["stop_strings"] = [_with_line_breaks(one, "stop_strings") for one in parsed["stop_strings"]]
     given = {
         name: value
         for name, value in parsed.items()
@@ -43,14 +61,14 @@ def parse_flags(kind: type[S], command: str, arguments: list[str], offers_json: 
     return kind.parse((_read_config(kind, config) if config else {}) | given), as_json
 
 
-def _with_line_breaks(typed: str) -> str:
+def _with_line_breaks(typed: str, name: str) -> str:
     r"""A shell passes \n on as two characters. Before a small letter it may be LaTeX, such as \neq."""
     if "\n" in typed:
         return typed
     template = re.sub(r"\\n(?![a-z])", "\n", typed)
     if kept := re.search(r"\\n[a-z]+", template):
         log.warning(
-            r"Warning: the template keeps %s as typed. For a line break there, use $'...\n...'.", kept[0]
+            r"Warning: %s keeps %s as typed. For a line break there, use $'...\n...'.", flag(name), kept[0]
         )
     return template
 
@@ -60,9 +78,9 @@ def _read_config(kind: type[Settings], path: str) -> dict[str, Any]:
     values = {name.replace("-", "_"): value for name, value in written.items()}
     if len(values) < len(written):
         raise InputError(f"{path} has a setting twice, with - and with _. Keep one.")
-    for name in values.keys() - kind.model_fields.keys():
-        if name in GrpoSettings.model_fields:
-            raise InputError(f"{path}: {name} is a setting of grpo, but not of this command. Remove it.")
+    unknown = values.keys() - kind.model_fields.keys()
+    if unknown and unknown <= GrpoSettings.model_fields.keys():
+        raise InputError(f"{path}: {min(unknown)} is a setting of grpo, but not of this command. Remove it.")
     try:
         kind.refuse_unknown(values)
     except InputError as error:

@@ -12,7 +12,7 @@ import tetherlm
 from tetherlm import settings as options
 from tetherlm.cli.flags import parse_flags
 from tetherlm.corpus.corpus import open_corpus
-from tetherlm.errors import InputError, TetherError
+from tetherlm.errors import InputError, RunError, TetherError
 from tetherlm.jobs import launch, summaries
 from tetherlm.report import write_report
 from tetherlm.runs import strict_json
@@ -43,14 +43,9 @@ def _inspect(settings: options.InspectSettings) -> str:
         return summaries.of_contents(corpus, settings.sample) + verified
 
 
-def _merge(settings: options.MergeSettings) -> str:
-    from tetherlm.jobs.merge import merge
-
-    return str(merge(settings))
-
-
 COMMANDS = {
     "grpo": Command(options.GrpoSettings, lambda settings: summaries.of_run(launch.grpo(settings))),
+    "sft": Command(options.SftSettings, lambda settings: summaries.of_run(launch.sft(settings))),
     "eval": Command(
         options.EvalSettings,
         lambda settings: summaries.of_evaluation(launch.evaluate(settings)),
@@ -60,7 +55,7 @@ COMMANDS = {
     "report": Command(
         options.ReportSettings, lambda settings: str(write_report(settings.runs, settings.output))
     ),
-    "merge": Command(options.MergeSettings, _merge),
+    "merge": Command(options.MergeSettings, lambda settings: str(launch.merge(settings))),
     "pretrain": Command(
         options.PretrainSettings, lambda settings: summaries.of_run(launch.pretrain(settings))
     ),
@@ -70,25 +65,19 @@ COMMANDS = {
 
 
 def main(arguments: list[str] | None = None) -> int:
-    # By default PyTorch's idle threads spin so long that one other busy program can slow a CPU run tenfold.
-    if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", "5000")
     try:
         _run(sys.argv[1:] if arguments is None else arguments)
     except (TetherError, KeyboardInterrupt) as error:
         headline = f"Error: {error}" if isinstance(error, TetherError) else "Interrupted."
         print(visible("\n".join([headline, *getattr(error, "__notes__", [])])), file=sys.stderr)
         return getattr(error, "exit_status", 130)
-    except BrokenPipeError:
-        # The reader has left, as `head` does. Python would fail again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return 0
 
 
 def _run(arguments: list[str]) -> None:
     name, *flags = arguments or ["--help"]
     if name in ("-h", "--help", "--version"):
-        show(f"tetherlm {tetherlm.__version__}" if name == "--version" else _overview())
+        _print(f"tetherlm {tetherlm.__version__}" if name == "--version" else _overview())
         return
     if name not in COMMANDS:
         close = difflib.get_close_matches(name, COMMANDS, n=1, cutoff=0.5)
@@ -100,11 +89,23 @@ def _run(arguments: list[str]) -> None:
         with redirect_stdout(sys.stderr):  # What a reward prints must not reach the script that reads this.
             rows = command.run_for_json(settings)
         for row in rows:
-            print(json.dumps(strict_json.as_stored(row)), flush=True)
+            _print(json.dumps(strict_json.as_stored(row)))
         return
     text = command.run(settings)
-    if os.environ.get("RANK", "0") == "0":
+    if os.environ.get("RANK", "0") == "0" and not (name == "generate" and getattr(settings, "output", None)):
+        _print(text)
+
+
+def _print(text: str) -> None:
+    try:
         show(text)
+    except OSError as error:
+        # Python would fail again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):  # Then the reader has left, as `head` does.
+            raise RunError(
+                f"Could not write to standard output: {error.strerror}. Send it elsewhere."
+            ) from None
 
 
 def _overview() -> str:

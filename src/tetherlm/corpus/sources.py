@@ -48,7 +48,8 @@ class FileSource:
             if number == 0 and opened.holds_records:
                 logger.warning(
                     "%s holds records, but is read as text, with its field names and punctuation. "
-                    "To leave those out, save only its text as a text file.",
+                    "To leave those out, save only its text as a text file. To learn chats or answers "
+                    "from it, use `tetherlm sft`.",
                     opened.name,
                 )
             yield self._tracked(opened, text)

@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM end a computation at once, but wait for an update or a save to be whole."""
+"""Ctrl-C, SIGTERM and SIGHUP end a computation at once, but wait for an update or a save to be whole."""
 
 import os
 import signal
@@ -22,7 +22,9 @@ class Interrupts:
 
     def __enter__(self) -> Self:
         self._installed = threading.current_thread() is threading.main_thread() and not _replaced_handlers
-        for number in (signal.SIGINT, signal.SIGTERM) if self._installed else ():
+        # Under nohup, a closed terminal is to be ignored.
+        hangup = [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)
+        for number in (signal.SIGINT, signal.SIGTERM, *hangup) if self._installed else ():
             _replaced_handlers[number] = signal.signal(number, self._handle)
         return self
 
@@ -39,6 +41,11 @@ class Interrupts:
             self._allowed = False
             # A reward may have caught the exception, or lost its workers to the signal: its result is void.
             self.raise_if_received()
+
+    def hold(self) -> None:
+        """For the rest of the work that is `allowed`, a signal waits."""
+        self._allowed = False
+        self.raise_if_received()
 
     def raise_if_received(self) -> None:
         if self.received:

@@ -29,6 +29,8 @@ class _Outcome(NamedTuple):
     value: Any = None
     error: TetherError | None = None
     signal: int | None = None
+    # The sharded pass that this process is about to make, if its work is not done.
+    turn: int | None = None
 
 
 class World:
@@ -40,11 +42,13 @@ class World:
         host_group: ProcessGroup | None = None,
         device_group: ProcessGroup | None = None,
     ) -> None:
-        self.device, self._host_group, self.device_group = device, host_group, device_group
+        self.device, self.host_group, self.device_group = device, host_group, device_group
         self.rank: int = 0 if host_group is None else host_group.rank()
         self.size: int = 1 if host_group is None else host_group.size()
         self.interrupts = Interrupts()
         self._shared_error: BaseException | None = None
+        self._idle_passes: list[Callable[[], None]] = []
+        self._took_turn = False
 
     def share(self, items: S) -> S:
         """This process's stretch of `items`. It may be empty."""
@@ -54,23 +58,45 @@ class World:
     def gather(self, work: Callable[[], T], *, interruptible: bool = True) -> list[T]:
         """Every process's result of `work`, by rank. If it fails or is interrupted in one, it is in all."""
         error: BaseException | None = None
+        self._took_turn = False
         try:
             own = _Outcome(self.interrupts.allowed(work) if interruptible else work())
         except BaseException as raised:
-            if self.size == 1:
+            # After a failure inside a sharded pass, the others wait for a tensor and would not hear of it.
+            if self.size == 1 or (self._took_turn and not isinstance(raised, TetherError)):
                 raise
             error = raised
             told = raised if isinstance(raised, TetherError) else RunError(f"Process {self.rank}: {raised!r}")
             own = _Outcome(None, told, self.interrupts.received if interruptible else None)
-        outcomes = [own] * self.size
-        if self.size > 1:
-            with self.exchanging():
-                distributed.all_gather_object(outcomes, own, self._host_group)
+        outcomes = self._exchange(own)
         if number := next((outcome.signal for outcome in outcomes if outcome.signal), None):
             self.fail_together(Interrupted(number))
         if error := error or next((outcome.error for outcome in outcomes if outcome.error), None):
             self.fail_together(error)
         return [outcome.value for outcome in outcomes]
+
+    def add_pass(self, idle: Callable[[], None]) -> int:
+        """Adds a kind of sharded pass, which all processes make together. `idle` makes an empty one."""
+        self._idle_passes.append(idle)
+        return len(self._idle_passes) - 1
+
+    def take_turn(self, kind: int) -> None:
+        """Inside `gather`, waits until every process is ready for a pass of this kind. Signals then wait."""
+        self.interrupts.hold()
+        self._took_turn = True
+        self._exchange(_Outcome(turn=kind))
+
+    def _exchange(self, own: _Outcome) -> list[_Outcome]:
+        """Makes idle passes for as long as others have real ones to make first."""
+        outcomes = [own] * self.size
+        while self.size > 1:
+            with self.exchanging():
+                distributed.all_gather_object(outcomes, own, self.host_group)
+                turn = min((one.turn for one in outcomes if one.turn is not None), default=None)
+                if turn is None or turn == own.turn:
+                    break
+                self._idle_passes[turn]()
+        return outcomes
 
     def fail_together(self, error: BaseException) -> NoReturn:
         """Raises an error that every process raises at this same point."""
@@ -91,10 +117,10 @@ class World:
         """The `values` that process `owner` holds, for process 0."""
         with self.exchanging():
             if owner and self.rank == owner and values is not None:
-                distributed.send(values.cpu(), 0, self._host_group)
+                distributed.send(values.cpu(), 0, self.host_group)
             elif owner and self.rank == 0:
                 values = torch.empty_like(like, device="cpu")
-                distributed.recv(values, owner, self._host_group)
+                distributed.recv(values, owner, self.host_group)
         return values if self.rank == 0 else None
 
     @contextmanager

@@ -1,4 +1,4 @@
-"""Folding an adapter into its base model."""
+"""Making a plain model of an adapter and its base, or of a checkpoint."""
 
 from functools import partial
 from pathlib import Path
@@ -6,9 +6,11 @@ from pathlib import Path
 import torch
 
 from tetherlm import files
-from tetherlm.errors import InputError, RunError
+from tetherlm.errors import InputError, RunError, TetherError
 from tetherlm.files import expand_home
+from tetherlm.jobs.sources import located
 from tetherlm.models.adapters import without_peft
+from tetherlm.models.origins import Checkpointed
 from tetherlm.models.saving import save_model
 from tetherlm.models.source import ModelSource
 from tetherlm.settings import MergeSettings
@@ -20,18 +22,22 @@ def merge(settings: MergeSettings) -> Path:
         raise InputError(
             f"{settings.output_dir} is not empty, and is never overwritten. Choose a new --output-dir."
         )
-    source = ModelSource(settings.model, None, settings.trust_remote_code)
-    if not source.is_adapter:
-        raise InputError(f"{settings.model} is a whole model, not an adapter. It can be served as it is.")
-    module = source.load(torch.float32)
-    without_peft(module)  # Refuses an adapter whose merging would change tied weights.
-    dtype = getattr(torch, settings.save_dtype)
-    write = partial(
-        save_model, module=module.merge_and_unload(), files=source.files_to_save(), dtype=dtype, masters={}
+    source = ModelSource(
+        located(settings.model, settings.trust_remote_code), None, settings.trust_remote_code
     )
+    if not (source.is_adapter or isinstance(source.origin, Checkpointed)):
+        raise InputError(f"{settings.model} is a whole model, not an adapter. It can be served as it is.")
+    # An adapter that was trained on four bits is merged into those very values.
+    module = source.load(torch.float32, dequantised=True)
+    without_peft(module)  # Refuses an adapter whose merging would change tied weights.
+    plain = module.merge_and_unload() if source.is_adapter else module
+    dtype = getattr(torch, settings.save_dtype)
+    write = partial(save_model, module=plain, files=source.files_to_save(), dtype=dtype, masters={})
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         files.write_folder(folder, write)
+    except TetherError:
+        raise
     except Exception as error:  # safetensors reports a full disk with an error of its own
         raise RunError(
             f"Could not write {folder}: {error}. Check the space and permissions there."

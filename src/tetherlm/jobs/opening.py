@@ -8,13 +8,21 @@ import torch
 from torch import Tensor, nn
 
 from tetherlm.distributed.devices import choose_dtype
-from tetherlm.models.adapters import without_peft
+from tetherlm.errors import InputError
+from tetherlm.jobs.sources import stored_start
+from tetherlm.memory.fixed import Machine
+from tetherlm.memory.forecast import Tuning, fixes_for, forecast, refuse_what_cannot_fit
+from tetherlm.memory.plan import Workload
+from tetherlm.models import quantising
+from tetherlm.models.adapters import Lora, without_peft
 from tetherlm.models.language_model import LanguageModel
 from tetherlm.models.layers import our_forwards
-from tetherlm.models.loading import Lora, load_for_training, load_for_use
+from tetherlm.models.loading import load_for_training, load_for_use
+from tetherlm.models.origins import Given, Loading, Random
 from tetherlm.models.source import ModelSource
 from tetherlm.ngram import NgramModel
 from tetherlm.ops.backend import Backend
+from tetherlm.ops.linear import HAS_BFLOAT16
 from tetherlm.ops.native.backend import CPU
 from tetherlm.ops.native.library import CompilerError, library
 from tetherlm.rollout.check import settle_route
@@ -24,14 +32,19 @@ from tetherlm.training.run import Run
 
 log = logging.getLogger(__name__)
 
+# Compiling the kernels takes a second or two, which a smaller model would not earn back.
 _SMALLEST_FOR_KERNELS = 2**19
+# From about here, products take most of a step's time.
+_SMALLEST_FOR_BFLOAT16 = 2**25
 
 
 class Trainable(NamedTuple):
-    """`masters` are the trained weights in float32, by name: the model's own where it computes in float32."""
+    """`masters` are the trained weights, by name, and `start` is what a checkpoint says of the others."""
 
     model: LanguageModel
     masters: dict[str, Tensor]
+    start: dict[str, object]
+    shards: bool
 
 
 def open_for_use(
@@ -39,26 +52,46 @@ def open_for_use(
     source: ModelSource,
     options: ModelOptions,
     device: torch.device,
+    workload: Workload,
     longest: int,
     compiling: bool = True,
 ) -> LanguageModel:
-    return routed(
-        stack, load_for_use(source, choose_dtype(options.dtype, device), device), longest, compiling
-    )
+    machine = Machine(device.type, choose_dtype(options.dtype, device))
+    _refuse_from_shapes(source, Tuning(None), workload, machine, device, getattr(options, "memory", None))
+    return routed(stack, load_for_use(source, machine.dtype, device), longest, compiling)
 
 
 def open_for_training(
-    run: Run, source: ModelSource, options: RunOptions, longest: int, fingerprint: str | None = None
+    run: Run, source: ModelSource, options: RunOptions, workload: Workload, longest: int
 ) -> Trainable:
-    """Refuses to resume another model's run. `fingerprint` stands in for that of a new model's weights."""
+    """Refuses to resume another model's run."""
     run.progress("Loading the model")
-    device, lora = (
-        run.world.device,
-        Lora(options.lora_r, options.lora_alpha, options.lora_target_modules, options.seed),
+    device, shards = run.world.device, options.shard and run.world.size > 1
+    if options.shard and not shards:
+        log.info("--shard divides the model among the processes that torchrun starts, and there is only one.")
+    if shards and isinstance(source.origin, Given):
+        log.info("With shard, the loaded model is left as it is. The tuned one is in the run's folder.")
+    machine = Machine(device.type, choose_dtype(options.dtype, device), run.world.size, shards)
+    lora = Lora(options.lora_r, options.lora_alpha, options.lora_target_modules, options.seed)
+    tuning = Tuning(source.origin.adapter_rank or lora.rank, lora.targets, options.load_in_4bit)
+    if options.load_in_4bit and not (lora.rank or source.is_adapter):
+        raise InputError("load_in_4bit (--load-in-4bit) trains only an adapter. Set --lora-r, such as 16.")
+    run.everywhere(lambda: _refuse_from_shapes(source, tuning, workload, machine, device, options.memory))
+
+    first_release = run.began_in_first_release
+    how = Loading(
+        machine.dtype, device, options.load_in_4bit, False, not (options.dry_run or shards), first_release
     )
-    loaded = load_for_training(source, choose_dtype(options.dtype, device), device, lora, not options.dry_run)
-    run.require_same(model_fingerprint=fingerprint or loaded.fingerprint)
-    return Trainable(routed(run.stack, loaded.module, longest), loaded.masters)
+    loaded = load_for_training(source, how, lora, shards)
+    # A new model's weights follow from its settings, but differ by rounding between processors.
+    is_new = isinstance(source.origin, Random)
+    run.require_same(model_fingerprint="ngram" if is_new else loaded.fingerprint)
+    run.require_same_where_stored(source.identity())
+    model = routed(run.stack, loaded.module, longest)
+    is_large = sum(weight.numel() for weight in loaded.module.parameters()) >= _SMALLEST_FOR_BFLOAT16
+    if HAS_BFLOAT16 and is_large and device.type == "cpu" and options.dtype == "auto":
+        log.info("This processor multiplies faster in bfloat16. For that, pass --dtype bfloat16.")
+    return Trainable(model, loaded.masters, stored_start(source, loaded.module, lora, how), shards)
 
 
 def routed(stack: ExitStack, module: nn.Module, longest: int, compiling: bool = True) -> LanguageModel:
@@ -67,6 +100,30 @@ def routed(stack: ExitStack, module: nn.Module, longest: int, compiling: bool = 
     if not next(module.parameters()).is_cuda:
         return LanguageModel(module, settle_route(module, longest, _cpu_kernels(module)))
     return LanguageModel(module, settle_route(module, longest, _gpu_kernels(), compiling, graphs=True))
+
+
+def _refuse_from_shapes(
+    source: ModelSource,
+    tuning: Tuning,
+    workload: Workload,
+    machine: Machine,
+    device: torch.device,
+    budget: int | None,
+) -> None:
+    four_bit = (
+        tuning.four_bit or source.origin.four_bit or quantising.stored_method(source.config) == "bitsandbytes"
+    )
+    given = list(source.origin.module.parameters()) if isinstance(source.origin, Given) else []
+    if tuning.rank == 0 and not all(weight.requires_grad for weight in given):
+        tuning = Tuning(None)  # The planner counts what is trained, once it has the model.
+    needs = forecast(source.skeleton(), tuning._replace(four_bit=four_bit), workload, machine)
+    is_ngram = source.config.model_type == NgramModel.config_class.model_type
+    fixes = fixes_for(tuning.rank == 0 and not is_ngram, workload, machine)
+    fixes += ["lower --lora-r"] * ((tuning.rank or 0) > 64) + ["load it in 4 bits (--load-in-4bit)"] * bool(
+        tuning.rank and not four_bit
+    )
+    fixes += ["lower --width or --context"] * isinstance(source.origin, Random)
+    refuse_what_cannot_fit(needs, device, budget, fixes, any(weight.device == device for weight in given))
 
 
 def _gpu_kernels() -> Backend | None:
@@ -79,10 +136,8 @@ def _gpu_kernels() -> Backend | None:
 
 
 def _cpu_kernels(module: nn.Module) -> Backend | None:
-    """Compiling them takes a second or two, which a very small model would not earn back."""
-    if sum(weight.numel() for weight in module.parameters()) < _SMALLEST_FOR_KERNELS or isinstance(
-        module, NgramModel
-    ):
+    is_small = sum(weight.numel() for weight in module.parameters()) < _SMALLEST_FOR_KERNELS
+    if is_small or isinstance(module, NgramModel):
         return None
     try:
         library(without_peft(module).get_input_embeddings().weight.dtype)

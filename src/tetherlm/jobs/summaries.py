@@ -34,7 +34,12 @@ def of_run(result: RunResult | DryRun) -> str:
         lines += ["", _table([before, after], ["Held out", "before", "after"]), *_answers(before, after), ""]
     else:
         lines.append(f"Reward in the last step: {number(metrics['reward'])}.")
-    return "\n".join([*lines, f"Model:  {_near(result.model_dir)}", f"Report: {_near(result.report)}"])
+    best = (
+        [f"Best:   {_near(result.best_model_dir)} (step {result.best['step']:,})"]
+        if result.best and result.best_model_dir
+        else []
+    )
+    return "\n".join([*lines, f"Model:  {_near(result.model_dir)}", *best, f"Report: {_near(result.report)}"])
 
 
 def of_evaluation(row: dict[str, Any]) -> str:

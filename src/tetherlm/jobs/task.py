@@ -1,6 +1,7 @@
 """What the jobs that sample for prompts share: checked prompts, and a player for them."""
 
 import logging
+import math
 from contextlib import ExitStack, closing
 from datetime import datetime
 
@@ -11,7 +12,7 @@ from tetherlm.episodes.player import Player
 from tetherlm.episodes.stops import StopStrings
 from tetherlm.errors import InputError
 from tetherlm.jobs.user_code import UserCode
-from tetherlm.memory.plan import Workload
+from tetherlm.memory.plan import EPISODE_BYTES, SAMPLED_TOKEN_BYTES, Workload
 from tetherlm.memory.planner import Planner
 from tetherlm.models.chat import PromptEncoder
 from tetherlm.models.source import ModelSource
@@ -72,14 +73,20 @@ class Task:
         known = self.longest_prompt + self._options.max_completion_length
         return (self._limits.context or known) if self._code.toolkit.factories else known
 
-    def workload(self, groups: int, group_size: int, keeps_reference: bool = False) -> Workload:
-        lengths = self.longest_prompt, self._options.max_completion_length, self._checker.lengths.shared
+    def workload(
+        self, groups: int, group_size: int, keeps_reference: bool = False, processes: int = 1
+    ) -> Workload:
+        """For one process's share of `groups`."""
+        length = self._options.max_completion_length
         return Workload(
-            groups,
+            math.ceil(groups / processes),
             group_size,
-            *lengths,
+            self.longest_prompt,
+            length,
+            self._checker.lengths.shared,
             keeps_reference,
             reward_bytes=self._code.judge.working_bytes(self.longest_prompt),
+            data_bytes=groups * group_size * (EPISODE_BYTES + length * SAMPLED_TOKEN_BYTES),
         )
 
     def sampling(self) -> Sampling:

@@ -3,9 +3,11 @@
 from typing import NamedTuple
 
 from tetherlm.episodes.toolkit import Toolkit
+from tetherlm.errors import InputError
 from tetherlm.rewards.judge import Judge
 from tetherlm.rewards.loading import Loaded, LoadedFiles, load_object
 from tetherlm.settings import TaskOptions
+from tetherlm.text import excerpt, listed
 
 
 class UserCode(NamedTuple):
@@ -18,6 +20,11 @@ class UserCode(NamedTuple):
         files: LoadedFiles = {}
         toolkit = Toolkit(options, files)
         judge = Judge(options, environment_rewards=toolkit.rewarding_kinds, files=files)
+        if options.pass_reward not in (None, *judge.names):
+            raise InputError(
+                f"pass_reward (--pass-reward) is {excerpt(options.pass_reward)}, but the rewards' names are "
+                f"{listed(judge.names)}. Give one of those."
+            )
         if advantage_function is None:
             return cls(judge, toolkit)
         return cls(judge, toolkit, load_object(advantage_function, "advantage_function", files))

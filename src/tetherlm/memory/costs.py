@@ -1,7 +1,6 @@
-"""What a job on a model costs in bytes: the fixed parts, and the prices that a plan multiplies."""
+"""The prices, in bytes, that a plan multiplies."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -22,16 +21,38 @@ from tetherlm.ops.linear import gains_from_packing
 LOGIT_BYTES = 20
 # The sampling kernel makes none, but greedy decoding makes two.
 _KERNEL_LOGIT_BYTES = 10
-# Allocators round sizes up and leave gaps, and libraries keep workspaces.
-_GAPS = {"cpu": 1.3, "cuda": 1.15}
-_WORKSPACES = {"cpu": 2**27, "cuda": 2**29}
+# Allocators round sizes up and leave gaps.
+GAPS = {"cpu": 1.3, "cuda": 1.15}
 # Recurrent layers work in chunks of about this many tokens, so a shorter trial would mostly measure padding.
 _CHUNK = 64
 
 
 @dataclass(frozen=True)
+class Footprint:
+    """What is measured once, so that planning again needs neither a pass nor the weights."""
+
+    trains: bool
+    saved_bytes_per_token: int
+    packed_bytes: int
+    width: int
+    reference_token: int
+
+    @classmethod
+    def of(
+        cls, model: LanguageModel, trains: bool, workload: Workload, reference_token: int = 0
+    ) -> "Footprint":
+        width = model.stock.get_input_embeddings().weight.shape[1]
+        return cls(
+            trains,
+            _saved_bytes_per_token(model, workload),
+            packed_bytes(model.module),
+            width,
+            reference_token,
+        )
+
+
+@dataclass(frozen=True)
 class Costs:
-    fixed: dict[str, int]
     # In a rollout: a prompt, and one completion of it.
     room: int
     slot: int
@@ -44,18 +65,15 @@ class Costs:
     packed_weights: int
 
 
-def measure_costs(
-    model: LanguageModel, masters: Mapping[str, Tensor], workload: Workload, processes: int, loaded: int
-) -> Costs:
-    """With no `masters` nothing is trained. `loaded` is what was in use before the job."""
+def costs_of(model: LanguageModel, footprint: Footprint, workload: Workload) -> Costs:
     config, route, kind = model.config, model.route, model.device.type
     layers, itemsize = max(1, len(model.layers)), model.dtype.itemsize
-    width = model.stock.get_input_embeddings().weight.shape[1]
+    width = footprint.width
     longest = workload.prompt_length + workload.completion_length
     attends = not isinstance(model.stock, NgramModel)
     heads = getattr(config, "num_attention_heads", 1)
 
-    activations = max(_saved_bytes_per_token(model, workload), 16 * layers * width * itemsize)
+    activations = max(footprint.saved_bytes_per_token, 16 * layers * width * itemsize)
     block = 0
     if attends and not route.fast:
         activations += layers * heads * longest * 12  # Every score is kept.
@@ -65,7 +83,7 @@ def measure_costs(
     head = TILE_COLUMNS * LOGIT_BYTES + 12 * width if route.fast else config.vocab_size * LOGIT_BYTES
     one_layer = 2 * activations // layers + block
     forward = one_layer + head
-    token = activations + forward if masters else forward
+    token = activations + forward if footprint.trains else forward
     checkpointed = layers * width * itemsize + one_layer // 2 + forward
 
     room = slot = 0
@@ -79,13 +97,19 @@ def measure_costs(
         elif attends:
             slot += longest * 4 * layers * width * itemsize + workload.prompt_length * one_layer
 
-    sizes: tuple[int, ...] = room, slot, forward, token, min(token, checkpointed) if model.layers else token
-    fixed = _fixed_parts(model, masters, workload, processes, loaded)
+    of_a_pass = forward, token, min(token, checkpointed) if model.layers else token
+    sizes = room, slot, *(max(size, footprint.reference_token / GAPS[kind]) for size in of_a_pass)
     on_cpu = kind == "cpu" and route.fast
-    kept_logits = config.vocab_size * itemsize * (on_cpu and bool(masters))
+    kept_logits = config.vocab_size * itemsize * (on_cpu and footprint.trains)
     packs = on_cpu and workload.samples and gains_from_packing(model.dtype, route.native)
-    sizes += kept_logits, packed_bytes(model.module) if packs else 0
-    return Costs(fixed, *(math.ceil(size * _GAPS[kind]) for size in sizes))
+    sizes += kept_logits, footprint.packed_bytes if packs else 0
+    return Costs(*(math.ceil(size * GAPS[kind]) for size in sizes))
+
+
+def forward_token_bytes(model: LanguageModel, workload: Workload) -> int:
+    """For a model that is not trained. To be measured, it is given an input that asks for a gradient."""
+    with model.stock.get_input_embeddings().register_forward_hook(lambda _, __, rows: rows.requires_grad_()):
+        return costs_of(model, Footprint.of(model, False, workload), workload).forward_token
 
 
 def cache_bytes_per_token(model: LanguageModel) -> int:
@@ -97,27 +121,6 @@ def _state_bytes(model: LanguageModel) -> int:
     return sum(
         shape.numel() * dtype.itemsize for layer in model.route.states for shape, dtype in layer.values()
     )
-
-
-def _fixed_parts(
-    model: LanguageModel, masters: Mapping[str, Tensor], workload: Workload, processes: int, loaded: int
-) -> dict[str, int]:
-    sizes = [master.numel() for master in masters.values()]
-    largest, itemsize = max(sizes, default=0), model.dtype.itemsize
-    # On a CPU the first process collects all the moments for a checkpoint.
-    with_moments = (
-        min(sum(sizes), sum(sizes) // processes + largest) if model.device.type == "cuda" else sum(sizes)
-    )
-    return {
-        "loaded": loaded,
-        "reference": sum(sizes) * itemsize * workload.keeps_reference,
-        "master_weights": sum(master.nbytes for master in masters.values() if master.device != model.device),
-        # Tied embeddings get two new gradients before these are added to the kept one.
-        "gradients": sum(sizes) * 4 + 2 * largest * itemsize,
-        "optimizer": with_moments * 8,
-        "rewards": workload.reward_bytes,
-        "workspaces": _WORKSPACES[model.device.type],
-    }
 
 
 def _saved_bytes_per_token(model: LanguageModel, workload: Workload) -> int:

@@ -1,5 +1,6 @@
 """Memory in use, free and at its peak: PyTorch's allocator's on a GPU, and the whole process's on a CPU."""
 
+import ctypes
 import os
 import resource
 import sys
@@ -20,7 +21,14 @@ def in_use(device: torch.device) -> int:
     if device.type == "cuda":
         torch.cuda.empty_cache()
         return torch.cuda.memory_reserved(device)
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)  # What the allocator merely keeps differs from one start to the next.
     return psutil.Process().memory_info().rss
+
+
+def possible(device: torch.device) -> int:
+    """The most that this process could use."""
+    return in_use(device) + int(0.95 * free(device))
 
 
 def free(device: torch.device) -> int:

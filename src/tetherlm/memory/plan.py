@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 # A micro-batch is made this many times as long as the prefix that it would repeat, where memory allows.
 PREFIX_MULTIPLE = 16
+# As Python objects: an episode, and a sampled token's id and log-probs, and a given token's id.
+EPISODE_BYTES, SAMPLED_TOKEN_BYTES, GIVEN_TOKEN_BYTES = 2048, 200, 100
 
 
 class Workload(NamedTuple):
@@ -21,6 +23,8 @@ class Workload(NamedTuple):
     samples: bool = True
     # What the rewards allocate while they run.
     reward_bytes: int = 0
+    # What the whole step's episodes or windows take in each process.
+    data_bytes: int = 0
 
 
 @dataclass(frozen=True)

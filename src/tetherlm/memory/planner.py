@@ -3,17 +3,18 @@
 import gc
 import logging
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Literal, Self, TypeVar
 
 import torch
-from torch import Tensor
 
 from tetherlm.distributed.world import World
-from tetherlm.errors import InputError, RunError
+from tetherlm.errors import RunError
 from tetherlm.memory import gauges
-from tetherlm.memory.costs import LOGIT_BYTES, measure_costs
+from tetherlm.memory.costs import LOGIT_BYTES, Footprint, costs_of
+from tetherlm.memory.fixed import Machine, Weights, fixed_parts
+from tetherlm.memory.forecast import fixes_for, refusal
 from tetherlm.memory.plan import PREFIX_MULTIPLE, Plan, Workload
 from tetherlm.models.language_model import LanguageModel
 from tetherlm.models.route import AidFailed
@@ -25,32 +26,39 @@ T = TypeVar("T")
 
 # Larger sizes would cost memory for little gain. Those for a GPU are estimates.
 _USEFUL_TILE = {"cpu": 2**21, "cuda": 2**27}
-_USEFUL_ACTIVATION_BYTES = {"cpu": 2**30 * 4 // 3, "cuda": 2**35}
+_USEFUL_ACTIVATION_BYTES = {"cpu": 2**30, "cuda": 2**35}
 _SMALLEST_TILE = 2**18
 
 
 class Planner:
-    """Plans within `budget`, or what is free. A `stored` plan is kept if it still fits.
+    """Plans for training the weights named in `trained` within `budget`, or what is free.
 
+    A `stored` plan is kept if it still fits.
     Before work is started again, `release` frees what earlier work keeps, such as a GPU's cache.
+    `reference_token` is what a token costs in a reference of another shape.
     """
 
     def __init__(
         self,
         model: LanguageModel,
-        masters: Mapping[str, Tensor],
+        trained: Collection[str],
         workload: Workload,
         world: World,
         budget: int | None,
         stored: Plan | None = None,
         release: Callable[[], None] = lambda: None,
+        shards: bool = False,
+        reference_token: int = 0,
     ) -> None:
-        self._release = release
-        self._model, self._masters, self.workload, self._processes = model, masters, workload, world.size
-        self._device, self._loaded = model.device, gauges.in_use(model.device)
-        self._costs = measure_costs(model, masters, workload, world.size, self._loaded)
+        self._model, self.workload, self._device, self.release = model, workload, model.device, release
+        self.machine = Machine(model.device.type, model.dtype, world.size, shards)
+        self._trains_all = bool(trained and model.layers) and model.module is model.stock
+        parts = fixed_parts(Weights.of(model.module, trained), workload, self.machine)
+        self._fixed = {"loaded": gauges.in_use(model.device), **parts}
+        self._footprint = Footprint.of(model, bool(trained), workload, reference_token)
+        self._costs = costs_of(model, self._footprint, workload)
         self._bounded = budget is not None and model.device.type == "cuda"
-        possible = self._loaded + int(0.95 * gauges.free(model.device))
+        possible = gauges.possible(model.device)
         self.budget = budget or possible
         self._usable = min(self.budget, possible)
         self.plan = min(world.gather(lambda: self._choose(stored)), key=self._estimate)
@@ -94,7 +102,7 @@ class Planner:
         if prompt_length > self.workload.prompt_length:
             # With some to spare, so that this happens only a few times in a run.
             self.workload = self.workload._replace(prompt_length=prompt_length + prompt_length // 8)
-            self._release()
+            self.release()
             self._plan_again()
 
     @property
@@ -112,6 +120,8 @@ class Planner:
 
     def within(self, phase: Literal["rollout", "update"], work: Callable[[Plan], T]) -> T:
         """`work`'s result. It is started again, with a new plan, if memory runs out or an aid fails."""
+        if self.machine.shards and phase == "update":
+            return work(self.plan)  # The other processes are in the middle of the same pass.
         while True:
             try:
                 return work(self.plan)
@@ -121,7 +131,7 @@ class Planner:
             except torch.OutOfMemoryError:
                 self._shrink(phase)
             # Only now that the exception is gone can the failed attempt's tensors be freed.
-            self._release()
+            self.release()
             gc.collect()
             torch.cuda.empty_cache()
 
@@ -136,13 +146,14 @@ class Planner:
         return self._sequence + (self.workload.group_size - 1) * each
 
     def _plan_again(self) -> None:
-        self._costs = measure_costs(self._model, self._masters, self.workload, self._processes, self._loaded)
+        self._costs = costs_of(self._model, self._footprint, self.workload)
         self.plan = self._choose(None)
 
     def _choose(self, stored: Plan | None) -> Plan:
         budget, smallest = self._usable, Plan(1, 1, 1, self._sequence, _SMALLEST_TILE)
         if self._estimate(smallest) > budget:
-            raise self._refusal(smallest)
+            fixes = fixes_for(self._trains_all, self.workload, self.machine)
+            raise refusal(budget, budget == self.budget, self._estimate(smallest), fixes)
         if stored and self._estimate(stored) <= budget:
             return stored
         if stored:
@@ -214,7 +225,7 @@ class Planner:
 
     def _parts(self, plan: Plan) -> dict[str, int]:
         costs, largest = self._costs, max(plan.split_above, self._sequence)
-        return costs.fixed | {
+        return self._fixed | {
             "rollout": self._rollout_bytes(plan.rollout_rows),
             "activations": max(
                 plan.checkpoint_above * (costs.token + plan.keeps_logits * costs.kept_logits),
@@ -226,19 +237,6 @@ class Planner:
 
     def _estimate(self, plan: Plan) -> int:
         return sum(self._parts(plan).values())
-
-    def _refusal(self, smallest: Plan) -> InputError:
-        # Rounded up, since what is in use differs a little from one start to the next.
-        least = math.ceil(self._estimate(smallest) * 1.02 / 2**24) * 16
-        usable = size_text(self._usable)
-        limit = f"--memory is {usable}" if self._usable == self.budget else f"Only {usable} is free"
-        trains_all = bool(self._masters and self._model.layers) and self._model.module is self._model.stock
-        fixes = ["train an adapter (--lora-r 16)"] * trains_all
-        fixes += ["keep no reference (--beta 0)"] * (trains_all and self.workload.keeps_reference)
-        return InputError(
-            f"{limit}, and this job needs at least {least}MiB. Give it that much (--memory {least}MiB), or "
-            f"{', '.join([*fixes, 'use shorter sequences'])}, or a smaller model."
-        )
 
 
 def _rooms(slots: int, groups: int, group_size: int) -> int:

@@ -60,7 +60,7 @@ class PromptEncoder:
             return Rendered(self.template.render(messages, ask.location, ask.tools), [])
         assert isinstance(ask.prompt, str)
         opens = not self.template or self.template.frame[0].startswith(self._bos)
-        return Rendered(ask.prompt, self._opening if opens else [])
+        return Rendered(ask.prompt, self.opening if opens else [])
 
     def as_messages(self, ask: Ask) -> Messages | None:
         """The conversation that the template is given, or None for text that is used as it is."""
@@ -93,7 +93,7 @@ class PromptEncoder:
         return bool(marker and marker in text) or bool(self._bos and text.startswith(self._bos))
 
     @cached_property
-    def _opening(self) -> list[int]:
+    def opening(self) -> list[int]:
         """The ids that the tokenizer puts before a text. Any that it puts after would end the prompt."""
         encoded = self.tokenizing.tokenizer(PLACEHOLDER, return_special_tokens_mask=True)
         added = encoded["special_tokens_mask"]

@@ -2,8 +2,9 @@
 
 import copy
 import inspect
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -16,11 +17,14 @@ from tetherlm.models.episode import Episode
 from tetherlm.models.hook import Layout, Pass
 from tetherlm.models.packing import PackedWeights
 from tetherlm.models.route import AidFailed, Route
+from tetherlm.models.saving import SideFiles
 from tetherlm.models.tree_layout import TreeLayout
 from tetherlm.ops.autograd import take_rows
 from tetherlm.ops.head import head_logprobs, logprobs
 from tetherlm.ops.logits import LogitTransform
 from tetherlm.ops.tree import Branch, TokenTree, shared_tokens
+
+T = TypeVar("T")
 
 # On the plain path, a sequence joins a batch if padding adds no more than this share to it.
 _MOST_PADDING = 0.25
@@ -67,10 +71,33 @@ class LanguageModel:
 
         Score with it under `no_grad`: its weights ask for gradients as ours do, to share our compiled layers.
         """
-        shared = {id(weight): weight for weight in self.module.parameters() if not weight.requires_grad}
+        untrained = [weight for weight in self.module.parameters() if not weight.requires_grad]
+        shared = {
+            id(part): part
+            for weight in untrained
+            for part in (weight, getattr(weight, "quant_state", weight))
+        }
         frozen = LanguageModel(copy.deepcopy(self.module, shared), self.route)
         frozen._routes = self._routes
         return frozen
+
+    def run(self, work: Callable[[], T]) -> T:
+        """Every pass that reads the weights goes through here, which a sharded model needs."""
+        return work()
+
+    @property
+    def batches_episodes(self) -> bool:
+        return True
+
+    def lending(self) -> AbstractContextManager[None]:
+        """Inside this, the model that was opened has the current weights, for sampling."""
+        return nullcontext()
+
+    def to_save(
+        self, files: SideFiles, masters: Mapping[str, Tensor]
+    ) -> tuple[nn.Module, Mapping[str, Tensor]]:
+        """What `save_model` takes."""
+        return self.module, masters
 
     def tree_of(self, branches: Sequence[Branch]) -> TokenTree:
         # Each fork costs a recurrent layer a call of its own, so such a model shares only whole prompts.
@@ -108,7 +135,7 @@ class LanguageModel:
         """`logits` turns the rows into distributions."""
         targets = np.array([token for episode in episodes for token in episode.sampled_ids])
         if not self.route.fast:
-            rows = self._stock_logits(episodes, checkpointing)
+            rows = self.run(lambda: self._stock_logits(episodes, checkpointing))
             return Features(rows, self._tensor(targets), torch.arange(len(rows), device=self.device))
         tree = self.tree_of([episode.branch for episode in episodes])
         pairs = zip(tree.paths, episodes, strict=True)
@@ -117,7 +144,7 @@ class LanguageModel:
         distinct, which = np.unique(nodes * vocabulary + targets, return_inverse=True)
         nodes, targets = np.divmod(distinct, vocabulary)
         layout = TreeLayout(tree, self.route.backend, self.device)
-        hidden = self.hidden(layout.ids, layout.positions, layout, checkpointing)
+        hidden = self.run(lambda: self.hidden(layout.ids, layout.positions, layout, checkpointing))
         return Features(take_rows(hidden, self._tensor(nodes)), self._tensor(targets), self._tensor(which))
 
     def logits(self, rows: Tensor, temperature: float = 1.0) -> Tensor:

@@ -1,33 +1,25 @@
-"""Finding a model and its tokenizer, cheaply, and then loading its weights."""
+"""A model that has been found, cheaply, with its tokenizer. Its weights are loaded later."""
 
 import copy
 import hashlib
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoTokenizer,
-    GenerationConfig,
-    PreTrainedTokenizerBase,
-)
-from transformers.utils import find_adapter_config_file
+from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
-import tetherlm.ngram  # noqa: F401  (registers the n-gram model with the Auto classes)
 from tetherlm.errors import InputError
-from tetherlm.files import expand_home
-from tetherlm.models.adapters import load_adapter
-from tetherlm.models.saving import SideFiles, no_progress_bars
+from tetherlm.models import architecture, quantising
+from tetherlm.models.origins import Given, Loading, Origin, Stored
+from tetherlm.models.repository import Repository
+from tetherlm.models.saving import SideFiles
+from tetherlm.models.stored_adapter import BASE_NOTE
 from tetherlm.models.template import ChatTemplate, read_template
-from tetherlm.text import first_line
+
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+# These say how a model was saved or is run, not what it computes.
+_INCIDENTAL_CONFIG = ("transformers_version", "architectures", "dtype", "use_cache", "auto_map")
 
 
 class ModelSource:
@@ -40,125 +32,120 @@ class ModelSource:
         trust_remote_code: bool = False,
         chat_template: str | None = None,
     ) -> None:
-        self._trust = {"trust_remote_code": trust_remote_code}
-        self._loaded: Any = None
-        self._adapter: str | None = None
-        if isinstance(model, str):
-            self.name = self._base = _absolute_if_local(model)
-            with self._explained():
-                if adapter_config := find_adapter_config_file(self.name):
-                    self._adapter, self._base = self.name, _base_of(Path(adapter_config))
-                self.config = AutoConfig.from_pretrained(self._base, **self._trust)
-            if type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not trust_remote_code:
-                raise InputError(
-                    f"{model!r} is a {self.config.model_type} model. Give a causal language model."
-                )
-        elif isinstance(model, nn.Module) and hasattr(model, "generate"):
-            self._loaded, self.config = model, model.config
-            self.name = self._base = self.config.name_or_path or f"a loaded {type(model).__name__}"
-            if tokenizer is None and not self.config.name_or_path:
-                raise InputError("A loaded model needs its tokenizer: pass tokenizer=... as well.")
-        else:
-            raise InputError(
-                f"model is a {type(model).__name__}. "
-                "Give a name, a folder or a transformers causal language model."
-            )
+        self.origin = origin = _origin_of(model, trust_remote_code)
+        self.name, self.config, self._trust = origin.name, origin.config, trust_remote_code
+        self.vocab_size: int = self.config.get_text_config().vocab_size
+        self.limit = architecture.context_limit(self.config)
+        self.is_adapter = origin.adapter_rank is not None
+        if tokenizer is None and not origin.places:
+            raise InputError("A loaded model needs its tokenizer: pass tokenizer=... as well.")
         loaded = tokenizer is not None and not isinstance(tokenizer, str | Path)
         self.tokenizer: PreTrainedTokenizerBase = tokenizer if loaded else self._load_tokenizer(tokenizer)
+        if not isinstance(self.tokenizer, PreTrainedTokenizerBase):
+            raise InputError(f"tokenizer is a {type(tokenizer).__name__}. Give a transformers tokenizer.")
         if chat_template:
             self.tokenizer = copy.deepcopy(self.tokenizer) if loaded else self.tokenizer
             self.tokenizer.chat_template = read_template(chat_template, self.tokenizer)
             self.tokenizer.response_template = None  # It read the other template's calls.
 
-    @cached_property
-    def vocab_size(self) -> int:
-        return self.config.get_text_config().vocab_size
-
-    @cached_property
-    def limit(self) -> int | None:
-        """The most tokens in a sequence, if the model has a limit."""
-        config = self.config.get_text_config()
-        limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
-        return limit if isinstance(limit, int) and limit > 0 else None
-
     @property
-    def is_adapter(self) -> bool:
-        return self._adapter is not None or hasattr(self._loaded, "peft_config")
+    def folders(self) -> list[str]:
+        """All that it was, or will be, read from."""
+        origin = self.origin
+        adapters = getattr(origin.module, "peft_config", {}).values() if isinstance(origin, Given) else ()
+        bases = (adapter.base_model_name_or_path for adapter in adapters)
+        return list(
+            filter(None, [*(place.name for place in origin.places), *bases, self.tokenizer.name_or_path])
+        )
 
     def end_ids(self, template: ChatTemplate | None = None) -> tuple[int, ...]:
         """Those that the model and its tokenizer declare, and the one with which `template` ends a turn."""
         declared = [
-            self._generation_config.eos_token_id,
+            self.origin.generation_config.eos_token_id,
             self.tokenizer.eos_token_id,
             template.turn_end_id if template else None,
         ]
         ids = {one for ids in declared if ids is not None for one in ([ids] if isinstance(ids, int) else ids)}
         return tuple(sorted(ids))
 
-    def files_to_save(self, end_ids: tuple[int, ...] = ()) -> SideFiles:
+    def files_to_save(
+        self, end_ids: tuple[int, ...] = (), adapter: bool = False, four_bit: bool = False
+    ) -> SideFiles:
         """The generation config gains `end_ids`, so that stock `generate` stops where training did."""
-        generation = copy.deepcopy(self._generation_config)
+        origin = self.origin
+        generation = copy.deepcopy(origin.generation_config)
         own = generation.eos_token_id
         known = [] if own is None else [own] if isinstance(own, int) else list(own)
         if missing := [one for one in end_ids if one not in known]:
             generation.eos_token_id = known + missing
-        return SideFiles(self.tokenizer, generation)
+        copied: dict[str, bytes] = {}
+        for place in reversed(origin.places) if architecture.is_wrapper(self.config) else ():
+            copied |= {name: path.read_bytes() for name in _PROCESSOR_FILES if (path := place.file(name))}
+        if adapter:
+            note = {"fingerprint": origin.base_fingerprint, "load_in_4bit": four_bit or origin.four_bit}
+            copied[BASE_NOTE] = json.dumps(note, indent=2).encode()
+        has_plain_weights = isinstance(origin, Stored) and not quantising.stored_method(self.config)
+        weight_files = origin.places[-1].weight_files() if has_plain_weights and not adapter else []
+        return SideFiles(self.tokenizer, generation, copied, weight_files, adapter and origin.is_resized)
 
-    @cached_property
-    def _generation_config(self) -> GenerationConfig:
-        if self._loaded is not None:
-            return self._loaded.generation_config
-        for place in filter(None, [self._adapter, self._base]):
-            with suppress(OSError):  # It need not have one.
-                return GenerationConfig.from_pretrained(place)
-        return GenerationConfig.from_model_config(self.config)
+    def load(self, dtype: torch.dtype | None, **how: object) -> PreTrainedModel:
+        """The model, with all dropout off. `how` has the other fields of `Loading`."""
+        return self.origin.load(Loading(dtype, **how)).eval()  # type: ignore[arg-type]
 
-    def load(self, dtype: torch.dtype, *, in_place: bool = True) -> Any:
-        """The model, with all dropout off.
-
-        One that was given loaded is returned itself, or else as a twin that shares its memory until cast.
-        """
-        if self._loaded is not None:
-            weights = self._loaded.parameters()
-            shared = {id(weight): nn.Parameter(weight.data, weight.requires_grad) for weight in weights}
-            return (self._loaded if in_place else copy.deepcopy(self._loaded, shared)).eval()
-        # The default attention silently leaves out a soft cap.
-        capped = getattr(self.config.get_text_config(), "attn_logit_softcapping", None)
-        with self._explained(), no_progress_bars():
-            module, report = AutoModelForCausalLM.from_pretrained(
-                self._base,
-                dtype=dtype,
-                use_safetensors=True,
-                output_loading_info=True,
-                attn_implementation="eager" if capped else None,
-                **self._trust,
-            )
-            if report["missing_keys"]:
-                raise InputError(
-                    f"{self._base!r} has no weights for {min(report['missing_keys'])}, which would start "
-                    "from random values. Give a whole causal language model."
-                )
-            return (load_adapter(module, self._adapter) if self._adapter else module).eval()
+    def skeleton(self) -> PreTrainedModel:
+        """The model's shapes, with no memory behind them, and no adapter."""
+        with Repository(self.name).explained(), torch.device("meta"):
+            return architecture.built(self.config, torch.float32, self._trust)
 
     def fingerprint(self, module: nn.Module) -> str:
         """Of the weights, tokenizer and chat template. It is the same in either compute precision."""
         digest = hashlib.sha256(
             repr((sorted(self.tokenizer.get_vocab().items()), self.tokenizer.chat_template)).encode()
         )
+        quantised = quantising.is_quantised(module)  # Each device rounds to four bits in its own way.
+        if quantised:
+            digest.update(str(self.origin.base_fingerprint).encode())
         for weight in module.parameters():
-            for piece in weight.detach().flatten().split(2**22):
+            for piece in (
+                weight.detach().flatten().split(2**22) if weight.is_floating_point() or not quantised else ()
+            ):
                 digest.update(piece.to("cpu", torch.bfloat16).view(torch.int16).numpy().data)
         return digest.hexdigest()
 
-    def _load_tokenizer(self, name: str | Path | None) -> Any:
-        adapter_has_one = self._adapter and Path(self._adapter, "tokenizer_config.json").exists()
-        place = str(name or (self._adapter if adapter_has_one else self._base))
-        absent = InputError(f"{place!r} holds no tokenizer. Save one there with tokenizer.save_pretrained().")
-        with self._explained():
+    def identity(self) -> dict[str, object]:
+        """All else that decides what the model computes, by name."""
+        config = self.origin.config_fields()
+        config |= config.pop("text_config", None) or {}
+        named = {
+            f"the model's {name}": value
+            for name, value in config.items()
+            if not (name.startswith("_") or name.endswith("_config")) and name not in _INCIDENTAL_CONFIG
+        }
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        for part in ("normalizer", "pre_tokenizer") if backend else ():
+            step = getattr(backend, part)
+            state = b"" if step is None else step.__getstate__()
+            named[f"the tokenizer's {part}_fingerprint"] = hashlib.sha256(state).hexdigest()
+        return named | {"the model's end tokens": self.end_ids()}
+
+    def _load_tokenizer(self, name: str | Path | None) -> PreTrainedTokenizerBase:
+        places = self.origin.places
+        having = (place for place in places[:-1] if place.file("tokenizer_config.json"))
+        place = Repository(str(name)) if name else next(having, places[-1])
+        if place.name in ("char", "word") and not Path(place.name).exists():
+            raise InputError(
+                f"tokenizer is {name!r}, which is for a new model. Pass this model's own tokenizer."
+            )
+        absent = InputError(
+            f"{place.name!r} holds no tokenizer. Save one there with tokenizer.save_pretrained()."
+        )
+        with place.explained():
             try:
-                tokenizer = AutoTokenizer.from_pretrained(place, **self._trust)
+                tokenizer = AutoTokenizer.from_pretrained(
+                    place.name, revision=place.revision, trust_remote_code=self._trust
+                )
             except ValueError as error:
-                if Path(place).is_dir() and not any(Path(place).glob("tokenizer*")):
+                if Path(place.name).is_dir() and not any(Path(place.name).glob("tokenizer*")):
                     raise absent from error
                 raise
         # Without their files, some kinds of tokenizer load, but know only the special tokens.
@@ -166,45 +153,14 @@ class ModelSource:
             raise absent
         return tokenizer
 
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except (InputError, MemoryError):
-            raise
-        except Exception as error:  # transformers, its hub and safetensors share no base class
-            reason = first_line(error)
-            if "trust_remote_code" in str(error):
-                reason, fix = (
-                    "it comes with code of its own",
-                    "If you trust that code, pass --trust-remote-code.",
-                )
-            elif "model.safetensors" in reason:
-                fix = "Weights must be safetensors, since other formats can run code as they load."
-            else:
-                fix = "Give a model's folder, or its Hugging Face name (a gated one needs `hf auth login`)."
-            raise InputError(f"Cannot load the model {self._base!r}: {reason}. {fix}") from error
 
-
-def _absolute_if_local(name: str) -> str:
-    """An adapter records where its base model is, so a folder must be named from anywhere."""
-    folder = expand_home(name)
-    is_path = name.startswith((".", "/", "~")) or name.count("/") > 1 or (folder.parent / "run.json").exists()
-    if not name or (is_path and not folder.exists()):
-        raise InputError(f"The model is {name!r}, but there is no such folder. Check the path.")
-    if not folder.exists():
-        return name
-    if (folder / "run.json").exists():
-        raise InputError(
-            f"{name!r} is a run's folder. Once the run has finished, its model is {folder / 'model'}."
-        )
-    if not any((folder / config).exists() for config in ("config.json", "adapter_config.json")):
-        raise InputError(f"{name!r} holds no config.json. Give the folder that save_pretrained() wrote.")
-    return str(folder.resolve())
-
-
-def _base_of(adapter_config: Path) -> str:
-    base = json.loads(adapter_config.read_text(encoding="utf-8")).get("base_model_name_or_path")
-    if not base:
-        raise InputError(f"{adapter_config} names no base model. Set base_model_name_or_path in that file.")
-    return base
+def _origin_of(model: object, trust_remote_code: bool) -> Origin:
+    if isinstance(model, Origin):
+        return model
+    if isinstance(model, str):
+        return Stored(model, trust_remote_code)
+    if isinstance(model, nn.Module) and hasattr(model, "generate"):
+        return Given(model)
+    raise InputError(
+        f"model is a {type(model).__name__}. Give a name, a folder or a transformers causal language model."
+    )

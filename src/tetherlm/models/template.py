@@ -41,10 +41,17 @@ class ChatTemplate:
         self._variables, self._today = dict(variables or {}), today or datetime.now()
         self._has_warned = False
 
-    def render(self, messages: Messages, location: str, tools: Schemas = (), for_reply: bool = True) -> str:
-        """Text for `Tokenizing.encode`. A reply to a final assistant turn continues that turn."""
+    def render(
+        self,
+        messages: Messages,
+        location: str,
+        tools: Schemas = (),
+        for_reply: bool = True,
+        continues: bool | None = None,
+    ) -> str:
+        """Text for `Tokenizing.encode`. By default a reply `continues` a final assistant turn."""
         guarded = [self._guarded(message, location) for message in messages]
-        continues = for_reply and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls")
+        continues = for_reply and self.continues(messages) if continues is None else continues
         return self._apply(
             guarded,
             location,
@@ -52,6 +59,10 @@ class ChatTemplate:
             add_generation_prompt=for_reply and not continues,
             continue_final_message=continues,
         )
+
+    @staticmethod
+    def continues(messages: Messages) -> bool:
+        return messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls")
 
     @cached_property
     def frame(self) -> tuple[str, str]:

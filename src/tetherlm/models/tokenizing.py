@@ -94,6 +94,10 @@ class Guard:
         return list(map(self, value)) if isinstance(value, list) else value
 
 
+def unguarded(text: str) -> str:
+    return text.replace(_GUARD, "")
+
+
 def _in_batches(texts: Sequence[str]) -> Iterator[list[str]]:
     batch, size = [], 0
     for text in texts:

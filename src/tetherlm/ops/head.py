@@ -49,6 +49,7 @@ def exact_kl(
     for start in range(0, tokens, rows):
         span = slice(start, start + rows)
         policy, reference = policy_logits(span).log_softmax(-1), ref_logits(span).log_softmax(-1)
+        reference = reference[:, : policy.shape[1]]  # Its table may be padded further.
         shares = policy.exp()
         sums.append(policy.sub_(reference).mul_(shares).masked_fill_(shares == 0, 0).sum(-1))
     return torch.cat(sums).clamp(min=0)

@@ -90,7 +90,7 @@ def shared_tokens(first: Branch, second: Branch, whole_prompts: bool = False) ->
     return 0 if whole_prompts else common_length(first.prompt + first.rest, second.prompt + second.rest)
 
 
-def common_length(first: Sequence[int], second: Sequence[int]) -> int:
+def common_length(first: Sequence[object], second: Sequence[object]) -> int:
     differences = (
         place for place, (one, other) in enumerate(zip(first, second, strict=False)) if one != other
     )

@@ -29,6 +29,9 @@ def named_columns(options: ColumnOptions) -> list[str]:
 class Columns:
     """The choice of columns, made once from the first records and then applied to each."""
 
+    answer_names: Sequence[Sequence[str]] = ANSWER_NAMES
+    noun = "prompts"
+
     def __init__(
         self, located: Sequence[tuple[str, Record]], options: ColumnOptions, may_be_empty: bool = False
     ) -> None:
@@ -48,12 +51,16 @@ class Columns:
             self._prompt = sample.named(options.prompt_column, "prompt_column")
         else:
             self._prompt, self._input = self._usual_prompt(answer)
-        self._replies = [reply for row in located if (reply := _final_reply(self._whole_prompt(*row)))]
+        self._replies = [reply for row in located if (reply := final_reply(self._whole_prompt(*row)))]
         self._answer = answer or self._usual_answer()
         # As in TRL, a `prompt` may end in the start of the reply. A conversation ends in a whole one.
         self._continues_reply = bool(self._answer) and fold(name_of(self._prompt[-1:])) == "prompt"
         self._own_key = self._prompt[0] if len(self._prompt) == 1 else None
-        if not self._answer and any(reply.get("tool_calls") for reply in self._replies):
+        if (
+            type(self) is Columns
+            and not self._answer
+            and any(reply.get("tool_calls") for reply in self._replies)
+        ):
             logger.warning("A final assistant turn calls tools. Only its text becomes the answer.")
         # An environment is given every column, and decides what the model sees.
         if not self._template and not may_be_empty:
@@ -80,7 +87,7 @@ class Columns:
         columns = {name.strip(): value for name, value in record.items() if name != self._own_key}
         prompt, answer = self._whole_prompt(location, record), None
         if isinstance(prompt, list):
-            reply = _final_reply(prompt)
+            reply = final_reply(prompt)
             asking = prompt[:-1] if reply else prompt
             if reply and not self._continues_reply:
                 prompt, answer = asking, reply["content"]
@@ -151,7 +158,7 @@ class Columns:
                             "if their replies should not count as answers.",
                             shown(label),
                         )
-        return self._usual(ANSWER_NAMES, "answer", taken)
+        return self._usual(self.answer_names, "answer", taken)
 
     def _usual(self, groups: Iterable[Sequence[str]], role: str, taken: Collection[Column]) -> Column:
         for names in groups:
@@ -207,5 +214,5 @@ class Columns:
         return sorted(fields, key=lambda field: [places.get(field[: n + 1], 0) for n in range(len(field))])
 
 
-def _final_reply(prompt: str | list[Message]) -> Message | None:
+def final_reply(prompt: str | list[Message]) -> Message | None:
     return prompt[-1] if isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant" else None

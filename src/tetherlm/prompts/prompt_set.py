@@ -98,6 +98,7 @@ def load_prompts(
     accept: Accept,
     on_progress: Callable[[int], None] | None = None,
     may_be_empty: bool = False,
+    columns: type[Columns] = Columns,
 ) -> PromptSet:
     """Read and check every row of a file, store, list or `datasets.Dataset`.
 
@@ -107,7 +108,7 @@ def load_prompts(
     check_source(source)
     is_path = isinstance(source, str | os.PathLike)
     name = redact(os.fspath(source)) if is_path else f"The {type(source).__name__}"
-    loading = _Loading(name, options, may_be_empty)
+    loading = _Loading(name, options, may_be_empty, columns)
     with _open_records(source, options) as records:
         corpus = spool_records(loading.stored_rows(records, accept, on_progress))
     return PromptSet(corpus, loading.skipped, list(loading.column_names))
@@ -133,8 +134,8 @@ def _open_records(source: Any, options: ColumnOptions) -> Iterator[LocatedRecord
 class _Loading:
     """One pass over a source, and what it has learned so far."""
 
-    def __init__(self, name: str, options: ColumnOptions, may_be_empty: bool) -> None:
-        self.skipped = 0
+    def __init__(self, name: str, options: ColumnOptions, may_be_empty: bool, kind: type[Columns]) -> None:
+        self.skipped, self._kind = 0, kind
         self.column_names: dict[str, None] = {}
         self._name, self._options, self._may_be_empty = name, options, may_be_empty
 
@@ -143,7 +144,7 @@ class _Loading:
     ) -> LocatedRecords:
         rows, columns = 0, None
         while batch := _next_batch(records):
-            columns = columns or Columns(batch, self._options, self._may_be_empty)
+            columns = columns or self._kind(batch, self._options, self._may_be_empty)
             prompts = [
                 Prompt(row, location, *columns.split(location, record))
                 for row, (location, record) in enumerate(batch, rows)
@@ -158,11 +159,11 @@ class _Loading:
             if on_progress:
                 on_progress(rows)
         if not rows:
-            raise InputError(f"{self._name} holds no prompts. Add at least one.")
+            raise InputError(f"{self._name} holds no {self._kind.noun}. Add at least one.")
         if self.skipped == rows:
             raise InputError(
-                f"{self._name}: all {rows:,} prompts were skipped as too long. "
-                "Shorten them, or lower --max-completion-length."
+                f"{self._name}: all {rows:,} {self._kind.noun} were skipped as too long. Shorten them, or "
+                f"{'lower --max-completion-length' if self._kind is Columns else 'raise --max-length'}."
             )
 
     def _give_all_columns(self, prompts: list[Prompt]) -> None:

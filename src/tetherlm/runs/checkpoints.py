@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tetherlm import files
-from tetherlm.errors import RunError
+from tetherlm.errors import InputError, RunError
 from tetherlm.runs.logs import Mark
 from tetherlm.runs.record import ESSENTIAL, refuse_newer
 
@@ -20,8 +20,9 @@ logger = logging.getLogger(__name__)
 
 FOLDER = "checkpoints"
 MANIFEST = "checkpoint.json"
-FORMAT_VERSION = 1
-KEPT = 2
+# With these two, a checkpoint can be used as a model. Users may edit the first, so it has no checksum.
+START, SIDE_FILES = "start.json", "side-files"
+FORMAT_VERSION = 2
 # The second form is whole too: it is left by a kill while a step is saved for the second time.
 _WHOLE_NAME = re.compile(r"step-(\d+)|\.step-(\d+)\.replaced")
 
@@ -45,6 +46,7 @@ def save(
     log_marks: dict[str, Mark],
     record: Mapping[str, Any],
     write: Callable[[Path], object],
+    kept: int,
 ) -> None:
     def write_with_manifest(folder: Path) -> None:
         write(folder)
@@ -55,12 +57,14 @@ def save(
             "state": state,
             "logs": log_marks,
             "run": {name: record[name] for name in ESSENTIAL if name in record},
-            "files": {path.relative_to(folder).as_posix(): _describe(path) for path in paths},
+            "files": {
+                path.relative_to(folder).as_posix(): _describe(path) for path in paths if path.name != START
+            },
         }
         (folder / MANIFEST).write_text(json.dumps({**manifest, "crc32": _checksum(manifest)}, indent=2))
 
     files.write_folder(run / FOLDER / f"step-{step:08d}", write_with_manifest)
-    for _, path in _newest_first(run)[KEPT:]:
+    for _, path in _newest_first(run)[kept:]:
         _discard(path)
 
 
@@ -84,6 +88,14 @@ def latest(run: Path) -> Checkpoint | None:
             "Restore one from a copy, or start again with --overwrite."
         )
     return None
+
+
+def verified(path: Path) -> Checkpoint:
+    """The checkpoint in this folder, whatever its name."""
+    try:
+        return _load(_read_manifest(path / MANIFEST)["step"], path)
+    except _DamagedError as problem:
+        raise InputError(f"The checkpoint {path} is damaged: {problem}. Use another.") from None
 
 
 def copy_of_record(run: Path) -> dict[str, Any] | None:

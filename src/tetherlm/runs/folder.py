@@ -25,7 +25,7 @@ REPORT = "report.html"
 _LOCK = ".lock"
 _LOGS = tuple(f"{name}.jsonl" for name in logs.NAMES)
 # All that `overwrite` may delete. Anything else in a run's folder is the user's.
-_OWN = (checkpoints.FOLDER, *model_folders.NAMES, REPORT, "tensorboard", "wandb", *_LOGS)
+REPLACEABLE = (checkpoints.FOLDER, *model_folders.NAMES, REPORT, "tensorboard", "wandb", *_LOGS)
 # A folder with only these in it counts as empty.
 _INCIDENTAL = {_LOCK, files.partial(Path(record.NAME)).name, ".DS_Store", "lost+found"}
 # The status while an old run's files are deleted: after a kill then, the folder holds no run.
@@ -121,7 +121,7 @@ class RunFolder:
             if self._must_clear:
                 self._clear()
             for leftover in list(self.path.glob(".*.partial")):
-                if leftover.name.startswith(tuple(f".{name}." for name in _OWN)):
+                if leftover.name.startswith(tuple(f".{name}." for name in REPLACEABLE)):
                     files.remove(leftover)
             model_folders.repair(self.path)
             checkpoints.clear_after(self.path, checkpoint.step if checkpoint else -1)
@@ -150,7 +150,9 @@ class RunFolder:
         with self._disk_errors("write the logs"):
             self._logs.commit()
 
-    def save_checkpoint(self, step: int, state: dict[str, Any], write: Callable[[Path], object]) -> None:
+    def save_checkpoint(
+        self, step: int, state: dict[str, Any], write: Callable[[Path], object], kept: int = 2
+    ) -> None:
         """Save the JSON `state` and the files that `write` puts in the folder given to it.
 
         Held rows up to `step` are committed first. Resuming from here drops whatever is logged later.
@@ -159,8 +161,13 @@ class RunFolder:
             return
         with self._disk_errors(f"save the checkpoint of step {step}"):
             self._logs.commit(step)
-            checkpoints.save(self.path, step, state, self._logs.marks(), self.record or {}, write)
+            checkpoints.save(self.path, step, state, self._logs.marks(), self.record or {}, write, kept)
         self.update(checkpoint_step=step)
+
+    @property
+    def staging(self) -> Path:
+        """Where every process may write its part of a checkpoint. The next start clears it."""
+        return self.path / checkpoints.FOLDER / ".step-shards.partial"
 
     def save_model(self, write: Callable[[Path], object], name: Literal["model", "best"] = "model") -> None:
         """Replace that folder with the files that `write` puts in the one given to it. The user's stay."""
@@ -211,7 +218,7 @@ class RunFolder:
 
     def _clear(self) -> None:
         record.write(self.path, {"kind": self.kind, "status": _CLEARING})
-        for name in _OWN:
+        for name in REPLACEABLE:
             files.remove(self.path / name)
             files.remove(files.replaced(self.path / name))
         self._must_clear = False

@@ -1,6 +1,7 @@
 """The learner: episodes and a loss in, one optimizer step out."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -12,7 +13,7 @@ from tetherlm.memory.plan import Plan
 from tetherlm.memory.planner import Planner
 from tetherlm.models.episode import Episode
 from tetherlm.models.language_model import LanguageModel, Scores
-from tetherlm.training.micro_batches import MicroBatch, micro_batches
+from tetherlm.training.micro_batches import MicroBatch, least_sharing, micro_batches
 from tetherlm.training.optimizer import Optimizer, Schedule
 
 Report = TypeVar("Report", covariant=True)
@@ -97,6 +98,18 @@ class Learner:
     schedule: Schedule
     planner: Planner
     world: World
+    # Another model that scores the same micro-batches.
+    reference: LanguageModel | None = None
+
+    @contextmanager
+    def sampling(self) -> Iterator[None]:
+        """Rollouts go inside this, where a sharded model is gathered."""
+        with self.model.lending():
+            try:
+                yield
+            finally:
+                if self.planner.machine.shards:
+                    self.planner.release()  # CUDA graphs hold the gathered weights' addresses.
 
     def step(
         self, episodes: Sequence[Episode], groups: Sequence[Sequence[int]], loss: Loss[Report]
@@ -136,7 +149,9 @@ class Learner:
     ) -> Share[Report]:
         def batches_of(has_gradient: bool) -> list[MicroBatch]:
             chosen = ([one for one in group if loss.has_gradient(one) == has_gradient] for group in own)
-            return micro_batches(self.model, episodes, list(filter(None, chosen)), plan)
+            return micro_batches(
+                least_sharing(self.model, self.reference), episodes, list(filter(None, chosen)), plan
+            )
 
         own = self.world.share(groups)
         trained, only_scored = batches_of(True), batches_of(False)

@@ -21,6 +21,13 @@ class MicroBatch:
     has_whole_groups: bool = True
 
 
+def least_sharing(model: LanguageModel, other: LanguageModel | None) -> LanguageModel:
+    """Micro-batches that fit this one fit both."""
+    return min(
+        model, other or model, key=lambda one: (one.batches_episodes, one.route.fast, not one.route.states)
+    )
+
+
 def micro_batches(
     model: LanguageModel, episodes: Sequence[Episode], groups: Sequence[Sequence[int]], plan: Plan
 ) -> list[MicroBatch]:
@@ -46,6 +53,10 @@ def micro_batches(
                 return
         batches.append(MicroBatch(list(members), alone, whole))
 
+    if not model.batches_episodes:
+        return [
+            MicroBatch([one], added(_NOTHING, [one]), len(group) == 1) for group in groups for one in group
+        ]
     batches: list[MicroBatch] = []
     for group in sorted(
         (sorted(group, key=by_tokens) for group in groups), key=lambda one: by_tokens(one[0])

@@ -1,22 +1,21 @@
 """AdamW on float32 master weights, with its schedule, its clipping and its part of a checkpoint."""
 
 import math
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import torch
-from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
+from torch import Tensor
 
 from tetherlm.distributed.world import World
-from tetherlm.errors import InputError, RunError
+from tetherlm.errors import RunError
 from tetherlm.ops.autograd import GRADIENT_BUFFER
+from tetherlm.training import state_files
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
-# Checkpoints are written and read a file at a time, which bounds the memory that takes.
-_FILE_BYTES = 2**26
 
 
 class Schedule(NamedTuple):
@@ -41,14 +40,19 @@ class Adam(NamedTuple):
 
     max_grad_norm: float = 1.0
     weight_decay: float = 0.0
+    betas: tuple[float, float] = (0.9, 0.999)
+    epsilon: float = 1e-8
+    # As in transformers, norms and biases do not decay; but an n-gram model's biases do.
+    decays_vectors: bool = False
 
 
 class Optimizer:
     """Backward passes add into float32 gradients. Each process keeps the moments of only some weights."""
 
-    def __init__(self, module: nn.Module, masters: dict[str, Tensor], world: World, adam: Adam) -> None:
+    def __init__(
+        self, weights: Mapping[str, Tensor], masters: dict[str, Tensor], world: World, adam: Adam
+    ) -> None:
         self.masters, self._world, self._max_grad_norm = masters, world, adam.max_grad_norm or math.inf
-        weights = dict(module.named_parameters())
         sizes = [master.numel() for master in self.masters.values()]
         self._gradient = torch.zeros(sum(sizes), device=world.device)
         self._parts = self._gradient.split(sizes)
@@ -66,7 +70,7 @@ class Optimizer:
             setattr(weight, GRADIENT_BUFFER, master.grad)
         # None during an update, and after one that failed.
         self.steps: int | None = 0
-        self._adam, self._state = _adam(list(self.masters.values()), world, adam.weight_decay)
+        self._adam, self._state = _adam(list(self.masters.values()), world, adam)
         held = world.gather(lambda: [name for name, master in self.masters.items() if master in self._state])
         self._owners = {name: rank for rank, names in enumerate(held) for name in names}
 
@@ -90,10 +94,9 @@ class Optimizer:
 
     def finish_gradient(self, loss: float) -> float:
         """Sums the gradient over the processes and clips it. Returns its norm before clipping."""
-        self._world.add_up(self._gradient)
-        norm = torch.nn.utils.get_total_norm(self._parts).item()
+        norm = self._summed_norm()
         if not math.isfinite(loss + norm):
-            self._world.fail_together(
+            self._fail(
                 RunError(
                     f"The loss is {loss:.3g} and the gradient's norm {norm:.3g}, so the step was not taken. "
                     "If that happens again, start a new run with a lower learning rate or "
@@ -107,7 +110,8 @@ class Optimizer:
     def step(self, learning_rate: float) -> None:
         assert self.steps is not None
         done, self.steps = self.steps, None
-        self._adam.param_groups[0]["lr"] = learning_rate
+        for group in self._adam.param_groups:
+            group["lr"] = learning_rate
         with self._world.exchanging():
             self._adam.step()
         self._round_into_model()
@@ -115,7 +119,7 @@ class Optimizer:
             torch.cuda.synchronize()  # So that the step's time, and any error, are its own.
         self.steps = done + 1
 
-    def writer(self) -> Callable[[Path], None]:
+    def writer(self, staging: Path) -> Callable[[Path], None]:
         """Every process calls this. In the first, the result writes the state into a folder."""
         tensors = {f"weight/{name}": master for name, master in self.masters.items()}
         for name, master in self.masters.items():
@@ -123,27 +127,30 @@ class Optimizer:
                 own = self._state[master][moment] if master in self._state else None
                 if (values := self._world.to_first(own, master, self._owners[name])) is not None:
                     tensors[f"{moment}/{name}"] = values
-        return partial(_write, tensors)
+        return partial(state_files.write, tensors)
 
     @torch.no_grad()
     def load(self, folder: Path, steps: int) -> None:
-        missing = {f"{kind}/{name}" for kind in ("weight", *_MOMENTS) for name in self.masters}
-        for file in sorted(folder.glob("state-*.safetensors")):
-            for key, values in load_file(file).items():
-                kind, name = key.split("/", 1)
-                if key not in missing or values.shape != (master := self.masters[name]).shape:
-                    raise _misfit(folder, name)
-                missing.remove(key)
-                if kind == "weight":
-                    master.copy_(values)
-                elif master in self._state:
-                    self._state[master][kind].copy_(values)
-        if missing:
-            raise _misfit(folder, min(missing).partition("/")[2])
+        state_files.read_into(folder, self._own_tensors())
         for state in self._state.values():
             state["step"].fill_(steps)
         self._round_into_model()
         self.steps = steps
+
+    def _own_tensors(self) -> dict[str, Tensor]:
+        """What this process holds, by its name in a checkpoint."""
+        tensors = {f"weight/{name}": master.detach() for name, master in self.masters.items()}
+        held = {name: self._state[master] for name, master in self.masters.items() if master in self._state}
+        return tensors | {
+            f"{moment}/{name}": state[moment] for name, state in held.items() for moment in _MOMENTS
+        }
+
+    def _summed_norm(self) -> float:
+        self._world.add_up(self._gradient)
+        return torch.nn.utils.get_total_norm(self._parts).item()
+
+    def _fail(self, error: RunError) -> None:
+        self._world.fail_together(error)
 
     @torch.no_grad()
     def _round_into_model(self) -> None:
@@ -152,53 +159,28 @@ class Optimizer:
             torch._foreach_copy_(weights, masters)
 
 
-def _adam(
-    masters: list[Tensor], world: World, weight_decay: float
-) -> tuple[Any, dict[Tensor, dict[str, Tensor]]]:
+def _adam(masters: list[Tensor], world: World, adam: Adam) -> tuple[Any, dict[Tensor, dict[str, Tensor]]]:
     """The optimizer, and this process's state, which is made now so that a lack of memory shows now."""
-    options: dict[str, Any] = {
-        "betas": (0.9, 0.999),
-        "eps": 1e-8,
-        "weight_decay": weight_decay,
-        "fused": True,
-    }
+    options: dict[str, Any] = {"lr": 0.0, "betas": adam.betas, "eps": adam.epsilon, "fused": True}
+    by_decay: dict[float, list[Tensor]] = defaultdict(list)
+    for master in masters:
+        by_decay[adam.weight_decay * (master.ndim > 1 or adam.decays_vectors)].append(master)
+    groups = [{"params": members, "weight_decay": decay} for decay, members in by_decay.items()]
     optimizer: Any
     if world.size == 1:
-        optimizer = local = torch.optim.AdamW(masters, **options)
+        optimizer = local = torch.optim.AdamW(groups, **options)
     else:
         from torch.distributed.optim import ZeroRedundancyOptimizer
 
-        optimizer = ZeroRedundancyOptimizer(masters, torch.optim.AdamW, world.device_group, lr=0.0, **options)
+        optimizer = ZeroRedundancyOptimizer(groups, torch.optim.AdamW, world.device_group, **options)
         local = optimizer.optim
-    for master in local.param_groups[0]["params"]:
+    for master in (master for group in local.param_groups for master in group["params"]):
         moments = {moment: torch.zeros_like(master) for moment in _MOMENTS}
         local.state[master] = {"step": torch.zeros((), device=master.device), **moments}
     return optimizer, local.state
-
-
-def _misfit(folder: Path, name: str) -> InputError:
-    return InputError(
-        f"The model and {folder} differ in the trained weight {name}. Freeze the same weights, "
-        "and use the versions in run.json, or start again with --overwrite."
-    )
 
 
 def _hand_over(master: Tensor, weight: Tensor) -> None:
     if master.grad is not None and weight.grad is not None:
         master.grad.add_(weight.grad)
     weight.grad = None
-
-
-def _write(tensors: dict[str, Tensor], folder: Path) -> None:
-    files: list[list[str]] = []
-    room = 0
-    for key, values in tensors.items():
-        if values.nbytes > room:
-            files.append([])
-            room = _FILE_BYTES
-        files[-1].append(key)
-        room -= values.nbytes
-    for number, keys in enumerate(files, 1):
-        save_file(
-            {key: tensors[key].detach().cpu() for key in keys}, folder / f"state-{number:05d}.safetensors"
-        )

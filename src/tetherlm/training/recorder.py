@@ -1,12 +1,14 @@
 """How far a job has come, and keeping that in its folder: logs, checkpoints, and the last writes."""
 
+import json
 import logging
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from functools import partial
-from typing import NamedTuple
+from pathlib import Path
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -15,8 +17,10 @@ from tetherlm.errors import RewardError
 from tetherlm.memory import gauges
 from tetherlm.models.saving import SideFiles, save_model
 from tetherlm.report import write_report
+from tetherlm.runs.checkpoints import SIDE_FILES, START
 from tetherlm.runs.folder import Checkpoint
 from tetherlm.runs.trackers import Trackers
+from tetherlm.training import best
 from tetherlm.training.job import Evaluated, Row, Step
 from tetherlm.training.learner import Learner
 from tetherlm.training.result import RunResult
@@ -34,8 +38,11 @@ class Recording(NamedTuple):
 
     settings: Mapping[str, object]
     files: SideFiles
+    start: Mapping[str, object]
     save_dtype: torch.dtype
     save_steps: int | None
+    kept_checkpoints: int
+    keeps_best: bool
     report_to: Sequence[str] | None
 
 
@@ -70,6 +77,7 @@ class Recorder:
             log.info("Resuming after step %d of %d.", self.done, learner.schedule.total_steps)
         run.require_same_in_all_processes()
         run.everywhere(partial(self._start, checkpoint))
+        self._best = run.world.gather(partial(best.stored_best, run.folder.path))[0]
         self._saved_step, self._saved_state = self.done, self._state
         self._saved_at, self._reported_at = time.monotonic(), -math.inf
 
@@ -98,13 +106,16 @@ class Recorder:
     def log(self, evaluated: Evaluated) -> None:
         """Writes the evaluation, and with it the step that was noted, if there is one."""
         folder, (job_state, unlogged, result) = self._folder, self._state
+        row = {"step": self.done, **evaluated.row}
+        if evaluated.row and self._recording.keeps_best and best.is_better(row, self._best):
+            self._save_model("best", partial(best.store_evaluation, row=row))
+            self._best = row
         if unlogged:
             result = result | {"metrics": unlogged["metrics"] | evaluated.metrics}
             folder.append("metrics", [result["metrics"]])
             folder.append("samples", unlogged["samples"])
         folder.append("samples", evaluated.samples)
         if evaluated.row:
-            row = {"step": self.done, **evaluated.row}
             result = result | {"after" if self.done else "before": row}
             folder.append("evals", [row])
         self._state = _State(job_state, None, result)
@@ -125,19 +136,12 @@ class Recorder:
             self._reported_at = time.monotonic()
 
     def finish(self) -> RunResult:
-        learner, recording = self._learner, self._recording
         self._save_checkpoint()  # So that a later command can raise max_steps.
-        write = partial(
-            save_model,
-            module=learner.model.module,
-            files=recording.files,
-            dtype=recording.save_dtype,
-            masters=learner.optimizer.masters,
-        )
-        self._run.everywhere(partial(self._folder.save_model, write))
-        self._run.everywhere(partial(self._end, status="finished", result=self._state.result))
+        self._save_model("model")
+        result = self._state.result | ({"best": self._best} if self._best else {})
+        self._run.everywhere(partial(self._end, status="finished", result=result))
         self._finished = True
-        return RunResult(self._folder.path, **self._state.result)
+        return RunResult(self._folder.path, **result)
 
     def stop(self, error: BaseException) -> str:
         """Saves what can be saved, without hiding `error`. Returns how to go on."""
@@ -170,9 +174,29 @@ class Recorder:
         optimizer = self._learner.optimizer
         # An update that failed part of the way leaves weights that belong to no step.
         if self.done and self._state is not self._saved_state and optimizer.steps == self.done:
-            save = partial(self._folder.save_checkpoint, self.done, self._state.stored(), optimizer.writer())
-            self._run.everywhere(save)
+            write = partial(self._write_checkpoint, optimizer.writer(self._folder.staging))
+            state, kept = self._state.stored(), self._recording.kept_checkpoints
+            self._run.everywhere(partial(self._folder.save_checkpoint, self.done, state, write, kept))
             self._saved_step, self._saved_state, self._saved_at = self.done, self._state, time.monotonic()
+
+    def _write_checkpoint(self, write_state: Callable[[Path], None], folder: Path) -> None:
+        write_state(folder)
+        (folder / START).write_text(json.dumps(self._recording.start, indent=2))
+        (folder / SIDE_FILES).mkdir()
+        self._learner.model.stock.config.to_json_file(folder / SIDE_FILES / "config.json")
+        self._recording.files.write(folder / SIDE_FILES)
+
+    def _save_model(
+        self, name: Literal["model", "best"], add: Callable[[Path], None] = lambda _: None
+    ) -> None:
+        files, dtype = self._recording.files, self._recording.save_dtype
+        module, masters = self._learner.model.to_save(files, self._learner.optimizer.masters)
+
+        def write(folder: Path) -> None:
+            save_model(folder, module, files, dtype, masters)
+            add(folder)
+
+        self._run.everywhere(partial(self._folder.save_model, write, name))
 
     def _start(self, checkpoint: Checkpoint | None) -> None:
         run, learner, recording = self._run, self._learner, self._recording

@@ -7,16 +7,22 @@ from typing import Any
 
 @dataclass(frozen=True)
 class RunResult:
-    """`metrics` is the last line of metrics.jsonl; `before` and `after` are lines of evals.jsonl, if any."""
+    """`metrics` is the last line of metrics.jsonl; `before`, `after` and `best` are lines of evals.jsonl."""
 
     output_dir: Path
     metrics: dict[str, Any] = field(default_factory=dict)
     before: dict[str, Any] | None = None
     after: dict[str, Any] | None = None
+    best: dict[str, Any] | None = None
 
     @property
     def model_dir(self) -> Path:
         return self.output_dir / "model"
+
+    @property
+    def best_model_dir(self) -> Path | None:
+        """With `eval_steps`, the model that did best on the held-out data."""
+        return self.output_dir / "best" if self.best else None
 
     @property
     def report(self) -> Path:

@@ -19,7 +19,7 @@ from tetherlm.training.result import RunResult
 
 log = logging.getLogger(__name__)
 
-Kind = Literal["grpo", "pretrain"]
+Kind = Literal["grpo", "pretrain", "sft"]
 
 _MOST_WARNINGS = 50
 
@@ -32,7 +32,10 @@ class Run:
     ) -> None:
         self.world, self.folder, self.overwrites, self.stack = world, folder, overwrites, stack
         self.progress = progress if world.rank == 0 else no_progress
-        self.identity: dict[str, object] = {}
+        # That release loaded and adapted a few kinds of model otherwise, and its checkpoints need the same.
+        stored = (folder.record or {}).get("identity")
+        self.began_in_first_release: bool = stored is not None and stored.get("first_release", True)
+        self.identity: dict[str, object] = {"first_release": self.began_in_first_release}
         first = world.gather(
             lambda: (folder.record or {}).get("started") or datetime.now().isoformat(timespec="seconds")
         )
@@ -50,6 +53,10 @@ class Run:
         """`defaults` stand for what the stored run did not record."""
         self.identity |= identity
         self.folder.refuse_changes(identity, defaults)
+
+    def require_same_where_stored(self, identity: Mapping[str, object]) -> None:
+        """For what an earlier release did not record."""
+        self.require_same_or_default(identity, identity if self.began_in_first_release else {})
 
     def require_same_in_all_processes(self) -> None:
         """A script can give each process its own data, or a model with its own random weights."""

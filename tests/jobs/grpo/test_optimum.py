@@ -49,7 +49,7 @@ def expected_gradient(kl, policy, reference, rewards):
         [one._replace(weight=one.weight * share) for one, share in zip(weightings, shares, strict=True)],
     )
     model, world = routed(policy), World(policy.device)
-    optimizer = Optimizer(policy, dict(policy.named_parameters()), world, Adam(0.0))
+    optimizer = Optimizer(dict(policy.named_parameters()), dict(policy.named_parameters()), world, Adam(0.0))
     planner = SimpleNamespace(within=lambda _, work: work(Plan(2, 300, 300, 300, 2**20)))
     loss = GrpoLoss(rollout, Objective(kl, BETA), model, routed(reference), 1.0)
     Learner(model, optimizer, Schedule(0.0, "constant", 0, 1), planner, world).step(

@@ -1,6 +1,7 @@
 """From `eval`'s settings to its figures."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 
 from transformers import PreTrainedTokenizerBase
 
@@ -8,13 +9,14 @@ from tetherlm.distributed.devices import choose_device
 from tetherlm.distributed.world import World
 from tetherlm.episodes.player import Round
 from tetherlm.episodes.rewarding import TrainerState
-from tetherlm.errors import InputError
 from tetherlm.jobs.evaluate.evaluation import ROWS, Evaluation
 from tetherlm.jobs.opening import open_for_use
+from tetherlm.jobs.output import opened_output
+from tetherlm.jobs.sources import model_source, reference_source
 from tetherlm.jobs.task import Task
 from tetherlm.jobs.user_code import UserCode
+from tetherlm.memory.costs import forward_token_bytes
 from tetherlm.memory.planner import Planner
-from tetherlm.models.source import ModelSource
 from tetherlm.progress import Progress
 from tetherlm.rollout.engine import Engines
 from tetherlm.settings import EvalSettings
@@ -24,41 +26,37 @@ from tetherlm.training.job import Row
 def evaluate(
     settings: EvalSettings, code: UserCode, tokenizer: PreTrainedTokenizerBase | None, progress: Progress
 ) -> Row:
-    world = World(choose_device(settings.device))
-    source = ModelSource(settings.model, tokenizer, settings.trust_remote_code, settings.chat_template_path)
-    reference_source = None if settings.reference is None else _reference_source(settings, source)
-    task, size = Task(settings, code, source), settings.num_generations
+    world, source = World(choose_device(settings.device)), model_source(settings, tokenizer)
+    task, size = Task(settings, code, source), settings.num_generations if settings.temperature else 1
     with ExitStack() as stack:
         prompts = task.load(settings.prompts, stack, progress)
         progress("Loading the model")
-        model = open_for_use(stack, source, settings, world.device, task.longest_episode)
-        reference = None
-        if reference_source:
-            longest = task.longest_episode
-            reference = open_for_use(
-                stack, reference_source, settings, world.device, longest, compiling=False
-            )
         code.judge.prepare(str(world.device))
-        workload = task.workload(min(len(prompts), max(1, ROWS // size)), size)
-        engines = Engines(model)
+        workload, longest = task.workload(min(len(prompts), max(1, ROWS // size)), size), task.longest_episode
+        reference, reference_token = None, 0
+        if settings.reference is not None:
+            other, scoring = (
+                reference_source(settings.reference, source, settings.trust_remote_code, longest),
+                workload._replace(samples=False),
+            )
+            reference = open_for_use(stack, other, settings, world.device, scoring, longest, compiling=False)
+            reference_token = forward_token_bytes(reference, scoring)
+        engines = Engines(open_for_use(stack, source, settings, world.device, workload, longest))
         planner = stack.enter_context(
-            Planner(model, {}, workload, world, settings.memory, None, engines.release)
+            Planner(
+                engines.model,
+                (),
+                workload,
+                world,
+                settings.memory,
+                None,
+                engines.release,
+                False,
+                reference_token,
+            )
         )
-        evaluation = Evaluation(
-            prompts, task.player(engines, planner), code.judge, reference, world, progress
-        )
-        return evaluation.run(Round((settings.seed, "eval"), size, task.sampling()), TrainerState())
-
-
-def _reference_source(settings: EvalSettings, source: ModelSource) -> ModelSource:
-    tokenizer = None if isinstance(settings.reference, str) else source.tokenizer
-    reference = ModelSource(settings.reference, tokenizer, settings.trust_remote_code)
-    if (
-        reference.vocab_size != source.vocab_size
-        or reference.tokenizer.get_vocab() != source.tokenizer.get_vocab()
-    ):
-        raise InputError(
-            f"The reference {reference.name!r} has another vocabulary than the model, so no KL joins them. "
-            "Give the model that this one was tuned from."
-        )
-    return reference
+        player = task.player(engines, planner)
+        evaluation = Evaluation(prompts, player, code.judge, reference, world, progress, settings.pass_reward)
+        sampling = replace(task.sampling(), top_k=settings.top_k, top_p=settings.top_p)
+        with opened_output(settings.output) as write:
+            return evaluation.run(Round((settings.seed, "eval"), size, sampling), TrainerState(), write)

@@ -45,11 +45,6 @@ def t_quantile(degrees: int) -> float:
     return sum(term / degrees**power for power, term in enumerate(terms))
 
 
-def pass_at_k(samples: int, passed: int, k: int) -> float:
-    """The chance that k of these samples, drawn without replacement, hold one that passed."""
-    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
-
-
 class Statistics:
     """A prompt's completions are not independent, so each prompt counts once, by its mean."""
 
@@ -59,8 +54,7 @@ class Statistics:
         self._reward = Mean()
         self._rewards: dict[str, Mean] = defaultdict(Mean)
         self._others: dict[str, Mean] = defaultdict(Mean)
-        self._passes: dict[int, Mean] = defaultdict(Mean)
-        self._passes_or_fails = self._within_0_and_1 = True
+        self._within_0_and_1 = True
 
     def add(self, groups: list[Group]) -> None:
         for group in groups:
@@ -74,7 +68,6 @@ class Statistics:
             self._others["unscored_share"].add(mean_of(one.total is None for one in rewards))
             self._add_exchanges(played)
             self._within_0_and_1 &= all(one.total in (0, 1, None) for one in rewards)
-            self._add_passes([next(iter(one.by_function.values()), None) for one in rewards])
             if len(self.examples) < _EXAMPLES:
                 example = {"row": group.row, "prompt": group.prompt, "completion": played[0].text}
                 turns = {"messages": played[0].exchange.messages} if played[0].exchange else {}
@@ -88,11 +81,6 @@ class Statistics:
         others = {name: mean.value for name, mean in self._others.items()}
         return {"reward": self._reward.value, "interval": interval, "rewards": rewards, **others}
 
-    def pass_at_k(self) -> dict[str, float | None] | None:
-        """By the first reward, if it only ever gave 0 or 1."""
-        chances = {str(k): mean.value for k, mean in sorted(self._passes.items())}
-        return chances if chances and self._passes_or_fails else None
-
     def _add_exchanges(self, played: Sequence[PlayedEpisode]) -> None:
         metrics = exchange_metrics(played)
         for name in ("turns", "tool_calls") if metrics else ():
@@ -102,10 +90,3 @@ class Statistics:
             errors = self._others["tool_error_share"]
             for call in range(exchange.tool_calls):
                 errors.add(call < exchange.tool_errors)
-
-    def _add_passes(self, scores: list[float | None]) -> None:
-        self._passes_or_fails &= all(score in (0, 1, None) for score in scores)
-        scored = len(scores) - scores.count(None)
-        for k in {len(scores), *(2**power for power in range(len(scores).bit_length()))}:
-            if k <= scored:
-                self._passes[k].add(pass_at_k(scored, scores.count(1), k))

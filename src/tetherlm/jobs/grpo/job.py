@@ -14,7 +14,6 @@ from tetherlm.jobs.grpo.loss import GrpoLoss
 from tetherlm.jobs.grpo.metrics import Health, rollout_metrics, sample_rows, with_logged
 from tetherlm.jobs.grpo.rollout import Rollout
 from tetherlm.jobs.grpo.weighting import weigh
-from tetherlm.models.language_model import LanguageModel
 from tetherlm.ops.loss import Objective
 from tetherlm.report.wording import number
 from tetherlm.rewards.loading import Loaded
@@ -36,7 +35,6 @@ class GrpoJob:
     collector: Collector
     sampling: Sampling
     advantage_function: Loaded | None
-    reference: LanguageModel | None
     learner: Learner
     evaluation: Evaluation | None
     health: Health
@@ -53,7 +51,10 @@ class GrpoJob:
             collected = Collected([], {"rollout_seconds": 0.0, "reward_seconds": 0.0}, {}, drawn)
             rollout = Rollout.from_stored(state["rollout"])
         else:
-            collected = self.collector.collect(self._round(rollout_number), drawn, self._trainer_state(done))
+            with self.learner.sampling():
+                collected = self.collector.collect(
+                    self._round(rollout_number), drawn, self._trainer_state(done)
+                )
             rollout = self._weighed(collected.groups)
         rollout, of_update = self._update(rollout, beta.value)
 
@@ -75,7 +76,8 @@ class GrpoJob:
 
     def evaluate(self, done: int) -> Evaluated:
         assert self.evaluation
-        row = self.evaluation.run(self._round("eval"), self._trainer_state(done))
+        with self.learner.sampling():
+            row = self.evaluation.run(self._round("eval"), self._trainer_state(done))
         log.info("Held-out reward after %d steps: %s.", done, number(row["sampled"]["reward"]))
         return Evaluated(row, {"eval_reward": row["sampled"]["reward"]}, [])
 
@@ -102,7 +104,10 @@ class GrpoJob:
         objective = Objective(
             settings.kl, beta, settings.epsilon, high, settings.loss_type == "cispo", by_sequence
         )
-        loss = GrpoLoss(rollout, objective, self.learner.model, self.reference, settings.temperature)
+        loss = GrpoLoss(rollout, objective, self.learner.model, self.learner.reference, settings.temperature)
+        # An environment may have made a long prompt in another process.
+        longest = max(len(episode.prompt_ids) for episode in rollout.episodes)
+        self.learner.world.gather(lambda: self.learner.planner.cover(longest))
         update = self.learner.step(rollout.episodes, rollout.members, loss)
         if scored := {index: one for report in update.reports for index, one in report.scored.items()}:
             rollout = replace(rollout, scored=[scored[index] for index in range(len(scored))])

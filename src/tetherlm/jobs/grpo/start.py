@@ -9,15 +9,29 @@ from transformers import PreTrainedTokenizerBase
 from tetherlm.episodes.groups import exchange_metrics
 from tetherlm.episodes.player import Player, Round
 from tetherlm.episodes.rewarding import TrainerState, reward_groups
+from tetherlm.errors import InputError
 from tetherlm.jobs.evaluate.evaluation import Evaluation
 from tetherlm.jobs.grpo.collecting import Collector
 from tetherlm.jobs.grpo.job import GrpoJob
 from tetherlm.jobs.grpo.metrics import Health
-from tetherlm.jobs.opening import open_for_training
+from tetherlm.jobs.opening import open_for_training, open_for_use
+from tetherlm.jobs.sources import model_source, reference_source
 from tetherlm.jobs.task import Task
-from tetherlm.jobs.training import checked_settings, make_learner, opened_run, plan_memory, train
+from tetherlm.jobs.training import (
+    checked_settings,
+    copy_of_start,
+    make_learner,
+    opened_run,
+    plan_memory,
+    refuse_to_replace,
+    sharded,
+    steps_for,
+    train,
+)
 from tetherlm.jobs.user_code import UserCode
-from tetherlm.models.layers import remove_our_forwards
+from tetherlm.memory.costs import forward_token_bytes
+from tetherlm.memory.plan import Workload
+from tetherlm.models.language_model import LanguageModel
 from tetherlm.models.source import ModelSource
 from tetherlm.progress import Callback, Progress
 from tetherlm.prompts.prompt_set import PromptSet
@@ -39,9 +53,9 @@ def train_grpo(
     callback: Callback | None,
     progress: Progress,
 ) -> RunResult | DryRun:
-    source = ModelSource(given.model, tokenizer, given.trust_remote_code, given.chat_template_path)
+    source = model_source(given, tokenizer)
     settings = given.with_defaults(learning_rate=1e-5 if given.lora_r or source.is_adapter else 1e-6)
-    with opened_run("grpo", settings, progress) as run:
+    with opened_run("grpo", settings, source, progress) as run:
         _warn_of_choices(settings)
         task = Task(settings, code, source, run.started)
         described = _checked_with_code(run, given, settings, code, source.name)
@@ -54,17 +68,19 @@ def train_grpo(
             if settings.eval_prompts is None
             else task.load(settings.eval_prompts, run.stack, run.progress)
         )
-        rollouts = math.ceil(
-            round(settings.num_train_epochs * math.ceil(len(prompts) / settings.prompts_per_step), 6)
+        rollouts = steps_for(
+            settings, settings.num_train_epochs, math.ceil(len(prompts) / settings.prompts_per_step)
         )
-        total_steps = settings.max_steps or max(1, rollouts) * settings.num_iterations
+        total_steps = settings.max_steps or rollouts * settings.num_iterations
 
-        model, _ = trainable = open_for_training(run, source, settings, task.longest_episode)
-        code.judge.prepare(str(model.device))
-        groups = math.ceil(min(settings.prompts_per_step, len(prompts)) / run.world.size)
-        workload = task.workload(groups, settings.num_generations, keeps_reference=settings.beta > 0)
-        engines = Engines(model)
-        planner = plan_memory(run, trainable, workload, settings.memory, engines.release)
+        code.judge.prepare(str(run.world.device))
+        copies_start = settings.beta > 0 and settings.reference is None
+        step_prompts = min(settings.prompts_per_step, len(prompts))
+        workload = task.workload(step_prompts, settings.num_generations, copies_start, run.world.size)
+        reference, reference_token = _other_reference(run, settings, source, workload, task.longest_episode)
+        trainable = open_for_training(run, source, settings, workload, task.longest_episode)
+        engines = Engines(trainable.model)
+        planner = plan_memory(run, trainable, workload, settings.memory, engines.release, reference_token)
         player, sampling = task.player(engines, planner), task.sampling()
         if settings.dry_run:
             return _dry_run(
@@ -73,9 +89,7 @@ def train_grpo(
         if earlier := run.earlier_result(total_steps):
             return earlier
 
-        reference = model.frozen_copy() if settings.beta else None  # Before any checkpoint is loaded.
-        if reference:
-            run.stack.callback(remove_our_forwards, reference.module)
+        reference = copy_of_start(run, trainable) if copies_start else reference
         job = GrpoJob(
             settings,
             Collector(
@@ -89,14 +103,34 @@ def train_grpo(
             ),
             sampling,
             code.advantage_function,
-            reference,
-            make_learner(run, trainable, planner, settings, total_steps),
-            Evaluation(held_out, player, code.judge, reference, run.world, run.progress)
+            make_learner(run, trainable, planner, settings, total_steps, reference),
+            Evaluation(held_out, player, code.judge, reference, run.world, run.progress, settings.pass_reward)
             if held_out
             else None,
-            Health(model.dtype, has_rewards=bool(code.judge.names)),
+            Health(trainable.model.dtype, has_rewards=bool(code.judge.names)),
         )
-        return train(run, job, source.files_to_save(task.end_ids), settings, described, callback)
+        return train(run, job, source, trainable, settings, described, callback, task.end_ids)
+
+
+def _other_reference(
+    run: Run, settings: GrpoSettings, source: ModelSource, workload: Workload, longest: int
+) -> tuple[LanguageModel | None, int]:
+    """The model that `reference` names, if any, and what a token costs in it."""
+    if settings.reference is None:
+        run.require_same(reference_fingerprint=None)
+        return None, 0
+    other = reference_source(settings.reference, source, settings.trust_remote_code, longest)
+    refuse_to_replace(settings, other.folders, "its reference")
+    if settings.reference is settings.model and not isinstance(settings.model, str):
+        raise InputError("reference is the very model that is trained. Drop it: the start is the default.")
+    run.progress("Loading the reference")
+    scoring = workload._replace(samples=False)
+    model = open_for_use(run.stack, other, settings, run.world.device, scoring, longest, compiling=False)
+    run.require_same(reference_fingerprint=other.fingerprint(model.module))
+    token = forward_token_bytes(model, scoring)
+    return sharded(
+        run, model, {}, takes_weights=True
+    ) if settings.shard and run.world.size > 1 else model, token
 
 
 def _warn_of_choices(settings: GrpoSettings) -> None:

@@ -13,6 +13,7 @@ from transformers import PreTrainedTokenizerBase
 from tetherlm.corpus.windows import WindowBatch, Windows
 from tetherlm.memory.plan import Plan
 from tetherlm.models.episode import Episode
+from tetherlm.models.language_model import LanguageModel
 from tetherlm.ngram import NgramModel
 from tetherlm.ngram import training as ngram
 from tetherlm.ops.sampling import sample_key
@@ -29,9 +30,13 @@ _SAMPLE_TOKENS = 64
 
 @dataclass(frozen=True)
 class PretrainJob:
-    """`held_out` is a fixed sample of windows. With `adds_starts`, some windows are made to begin a text."""
+    """`whole` is the model that samples, and `held_out` a fixed sample of windows.
+
+    With `adds_starts`, some windows are made to begin a text.
+    """
 
     learner: Learner
+    whole: LanguageModel
     tokenizer: PreTrainedTokenizerBase
     end_ids: tuple[int, ...]
     windows: Windows
@@ -60,7 +65,8 @@ class PretrainJob:
             loss = self.learner.measure_with(partial(self._ngram_share, windows))
         elif len(windows):
             loss = self.learner.measure(_episodes(windows), CrossEntropy(windows[:, 1:].numel()))
-        text = world.gather(lambda: "" if world.rank else self._sample_text(done))[0]
+        with self.learner.sampling():
+            text = world.gather(lambda: "" if world.rank else self._sample_text(done))[0]
         log.info("After %d steps: %s%r", done, "" if loss is None else f"held-out loss {loss:.3f}; ", text)
         return Evaluated(
             {"held_out_loss": loss}, {"held_out_loss": loss}, [{"step": done, "completion": text}]
@@ -78,7 +84,9 @@ class PretrainJob:
         model, total = self.learner.model, 0.0
         own = self.learner.world.share(windows)  # type: ignore[type-var]
         for batch in own.split(plan.micro_batch_tokens) if len(own) else ():
-            loss = -ngram.label_logps(model.stock, batch.to(model.device)).sum() / len(windows)
+            loss = -model.run(partial(ngram.label_logps, model.stock, batch.to(model.device))).sum() / len(
+                windows
+            )
             if loss.requires_grad:
                 loss.backward()
             total += loss.item()
@@ -86,7 +94,7 @@ class PretrainJob:
 
     def _sample_text(self, done: int) -> str:
         """A continuation of the corpus's first token, or for an n-gram model of nothing."""
-        model, ends = self.learner.model, self.end_ids
+        model, ends = self.whole, self.end_ids
         prompt = ends[:1] if self._is_ngram else joined(next(self.windows.in_order(1)))[0, :1].tolist()
         sampling = Sampling(
             _SAMPLE_TOKENS if self._is_ngram else min(_SAMPLE_TOKENS, self.windows.context), ends

@@ -1,5 +1,6 @@
 """The corpus that `pretrain` reads: a store, or files spooled into one, with the tokenizer that fits."""
 
+import logging
 from contextlib import ExitStack
 
 from transformers import PreTrainedTokenizerBase
@@ -7,26 +8,24 @@ from transformers import PreTrainedTokenizerBase
 from tetherlm.corpus.corpus import Corpus, is_store, open_corpus
 from tetherlm.corpus.documents import parse_terminator
 from tetherlm.corpus.ingest import spool_text
-from tetherlm.corpus.tokenizers import WORD_PATTERN
 from tetherlm.errors import InputError
+from tetherlm.jobs.pretrain.new_model import NewModel, tokenizer_of
 from tetherlm.models.source import ModelSource
-from tetherlm.ngram.tokenizer import from_definition, from_vocabulary
 from tetherlm.progress import Progress
 from tetherlm.settings import PretrainSettings
 
+log = logging.getLogger(__name__)
+
 
 def open_text(
-    settings: PretrainSettings, source: ModelSource | None, stack: ExitStack, progress: Progress
+    settings: PretrainSettings, source: ModelSource | NewModel, stack: ExitStack, progress: Progress
 ) -> Corpus:
-    """`source` is the model to go on training, or None for a new n-gram model."""
-    if source and settings.tokenizer:
-        raise InputError(
-            f"{source.name} has its own tokenizer. Drop --tokenizer, which is for a new n-gram model."
-        )
+    if source.tokenizer and settings.tokenizer:
+        raise InputError(f"{source.name} has its own tokenizer. Drop --tokenizer, which is for a new model.")
     if not isinstance(settings.corpus, Corpus) and not is_store(settings.corpus):
         spooled = spool_text(
             settings.corpus,
-            tokenizer=source.tokenizer if source else settings.tokenizer,
+            tokenizer=source.tokenizer or settings.tokenizer,
             terminator=settings.terminator,
             vocab_size=settings.vocab_size,
             encoding=settings.encoding,
@@ -37,11 +36,18 @@ def open_text(
     if not isinstance(corpus, Corpus):
         corpus = stack.enter_context(open_corpus(corpus))
     if corpus.kind == "records":
-        raise InputError(f"{corpus.name} holds prompt records, not text. Ingest text, with --tokenizer.")
-    if source and not _made_with(corpus, source.tokenizer):
+        raise InputError(
+            f"{corpus.name} holds prompt records, not text. Ingest text, with --tokenizer. "
+            "To learn chats or answers, use `tetherlm sft`."
+        )
+    if source.tokenizer and not _made_with(corpus, source.tokenizer):
         raise InputError(
             f"{corpus.name} was made with another tokenizer than the model's. Pass the text itself, or "
             f"ingest it again with --tokenizer {source.name}."
+        )
+    if "vocab_size" in settings.model_fields_set:
+        log.warning(
+            "--vocab-size %s has no effect: %s has its vocabulary already.", settings.vocab_size, corpus.name
         )
     if settings.tokenizer and not corpus.has_tokenizer(settings.tokenizer):
         raise InputError(f"{corpus.name} was made with another tokenizer. Drop --tokenizer, or ingest again.")
@@ -50,14 +56,6 @@ def open_text(
             f"{corpus.name} was made with another terminator. Drop --terminator, or ingest again."
         )
     return corpus
-
-
-def tokenizer_of(corpus: Corpus) -> PreTrainedTokenizerBase:
-    if corpus.tokenizer_json and corpus.end_id is not None:
-        return from_definition(corpus.tokenizer_json, corpus.end_id)
-    return from_vocabulary(
-        corpus.vocabulary, corpus.terminator, WORD_PATTERN if corpus.kind == "word" else None
-    )
 
 
 def _made_with(corpus: Corpus, tokenizer: PreTrainedTokenizerBase) -> bool:

@@ -2,14 +2,16 @@
 
 import logging
 from contextlib import ExitStack
-from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 from tetherlm.distributed.devices import choose_device
 from tetherlm.distributed.world import World
 from tetherlm.episodes.checking import PromptLimits
 from tetherlm.errors import InputError
 from tetherlm.jobs.opening import open_for_use
-from tetherlm.memory.plan import Plan, Workload
+from tetherlm.jobs.sources import model_source
+from tetherlm.memory.plan import EPISODE_BYTES, SAMPLED_TOKEN_BYTES, Plan, Workload
 from tetherlm.memory.planner import Planner
 from tetherlm.models.chat import Ask, PromptEncoder
 from tetherlm.models.source import ModelSource
@@ -21,6 +23,7 @@ from tetherlm.rollout.live import LiveEpisode
 from tetherlm.rollout.sampling import Sampling
 from tetherlm.rollout.scheduler import Capacity
 from tetherlm.settings import GenerateSettings
+from tetherlm.training.job import Row
 
 log = logging.getLogger(__name__)
 
@@ -28,9 +31,11 @@ _ROWS = 64
 _UNKNOWN_WORDS_NAMED = 20
 
 
-def generate(settings: GenerateSettings, tokenizer: Any, progress: Progress) -> list[dict[str, Any]]:
+def generate_one(
+    settings: GenerateSettings, tokenizer: PreTrainedTokenizerBase | None, progress: Progress
+) -> list[Row]:
     device = choose_device(settings.device)
-    source = ModelSource(settings.model, tokenizer, settings.trust_remote_code, settings.chat_template_path)
+    source = model_source(settings, tokenizer)
     encoder = PromptEncoder(source.tokenizer, settings)
     prompt = _encode(settings.prompt, encoder, source)
     length = settings.max_completion_length
@@ -41,17 +46,22 @@ def generate(settings: GenerateSettings, tokenizer: Any, progress: Progress) -> 
 
     progress("Generating")
     with ExitStack() as stack:
-        model = open_for_use(stack, source, settings, device, len(prompt) + length, compiling=False)
         ends, count = source.end_ids(encoder.template), settings.num_generations
+        data = count * (EPISODE_BYTES + length * SAMPLED_TOKEN_BYTES)
+        workload = Workload(1, min(_ROWS, count), len(prompt), length, data_bytes=data)
+        engines = Engines(
+            open_for_use(stack, source, settings, device, workload, len(prompt) + length, compiling=False)
+        )
         sampling = Sampling(length, ends, settings.temperature, settings.top_k, settings.top_p)
-        engines, slots = Engines(model), min(_ROWS, count)
-        planner = Planner(
-            model, {}, Workload(1, slots, len(prompt), length), World(device), None, None, engines.release
+        planner = stack.enter_context(
+            Planner(engines.model, (), workload, World(device), settings.memory, None, engines.release)
         )
         starts = [(prompt, sample_key(settings.seed, "generate", place)) for place in range(count)]
 
         def sample(plan: Plan) -> list[LiveEpisode]:
-            capacity = Capacity(plan.rollout_rows, 1, plan.rollout_rows, len(prompt), len(prompt))
+            capacity = Capacity(
+                plan.rollout_rows, 1, plan.rollout_rows, len(prompt), len(prompt), plan.packs_weights
+            )
             return engines.new(sampling, capacity).complete(starts)
 
         episodes = planner.within("rollout", sample)

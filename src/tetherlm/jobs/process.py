@@ -1,0 +1,57 @@
+"""Settings of the native libraries in this process, for the command and for Python callers alike."""
+
+import ctypes
+import os
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+
+# oneDNN keeps code and buffers for each shape that it has seen, and nearly every pass has a new shape.
+_CACHE_CAPACITIES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "16", "LRU_CACHE_CAPACITY": "16"}
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+# Left to itself, glibc ends up with this threshold for mapping, and twice it for trimming.
+_LARGEST_FROM_HEAP = 2**25
+
+
+@contextmanager
+def tuned_process() -> Iterator[None]:
+    """Whatever the user has set in the environment stands."""
+    for name, value in _CACHE_CAPACITIES.items():
+        os.environ.setdefault(name, value)
+    # By default PyTorch's idle threads spin so long that one other busy program can slow a run tenfold.
+    spins = not {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & os.environ.keys()
+    is_too_late = "torch" in sys.modules
+    if spins and not is_too_late:
+        os.environ["GOMP_SPINCOUNT"] = "5000"
+    with _sleeping_team() if spins and is_too_late else nullcontext(), _keeping_freed_memory():
+        yield
+
+
+@contextmanager
+def _keeping_freed_memory() -> Iterator[None]:
+    """glibc would give a step's memory back to the system, and the next step would fault it in again."""
+    libc = ctypes.CDLL(None)
+    if not hasattr(libc, "malloc_trim") or any(name.startswith("MALLOC_") for name in os.environ):
+        yield
+        return
+    libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_FROM_HEAP)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    try:
+        yield
+    finally:
+        libc.mallopt(_M_TRIM_THRESHOLD, 2 * _LARGEST_FROM_HEAP)
+        libc.malloc_trim(0)
+
+
+@contextmanager
+def _sleeping_team() -> Iterator[None]:
+    """OpenMP has read its settings already. But it hardly spins while it has more threads than cores."""
+    symbols = ctypes.CDLL(None)
+    if not hasattr(symbols, "GOMP_parallel"):
+        yield
+        return
+    # The team's threads sleep, and end with the thread that started them.
+    with ThreadPoolExecutor(1, "sleeping-team") as owner:
+        owner.submit(symbols.GOMP_parallel, symbols.getpid, None, (os.cpu_count() or 1) + 1, 0).result()
+        yield

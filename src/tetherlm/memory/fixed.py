@@ -1,0 +1,78 @@
+"""What a job costs under any plan: gradients, optimizer state, the reference and the like."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+import torch
+from torch import nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from tetherlm.memory.plan import Workload
+
+# What libraries keep for their own use.
+_WORKSPACES = {"cpu": 2**27, "cuda": 2**29}
+# Layers are gathered one ahead of their use.
+_GATHERED_LAYERS = 2
+
+
+class Weights(NamedTuple):
+    """Counts of a model's weights. `gathered` exist at once in a sharded pass."""
+
+    every: int
+    trained: int
+    largest_trained: int
+    gathered: int
+
+    @classmethod
+    def of(cls, module: nn.Module, trained: Collection[str]) -> "Weights":
+        sizes = {name: weight.numel() for name, weight in module.named_parameters()}
+        layers = (part for part in module.modules() if isinstance(part, GradientCheckpointingLayer))
+        of_layers = [sum(weight.numel() for weight in layer.parameters()) for layer in layers]
+        every, of_trained = sum(sizes.values()), [sizes[name] for name in trained]
+        gathered = every - sum(of_layers) + _GATHERED_LAYERS * max(of_layers, default=0)
+        return cls(every, sum(of_trained), max(of_trained, default=0), gathered)
+
+
+class Machine(NamedTuple):
+    """`kind` is "cpu" or "cuda"."""
+
+    kind: str
+    dtype: torch.dtype
+    processes: int = 1
+    shards: bool = False
+
+
+def fixed_parts(weights: Weights, workload: Workload, machine: Machine) -> dict[str, int]:
+    """Beyond one whole model in the compute precision."""
+    every, trained, largest, gathered = weights
+    itemsize, processes, on_cpu = machine.dtype.itemsize, machine.processes, machine.kind == "cpu"
+    others = {
+        "rewards": workload.reward_bytes,
+        "data": workload.data_bytes * on_cpu,
+        "workspaces": _WORKSPACES[machine.kind],
+    }
+    if machine.shards:
+        # The policy's and the reference's, and the gradient with its float32 buffers for the exchange.
+        in_a_pass = gathered * itemsize * (1 + workload.keeps_reference) + min(gathered, trained) * (
+            itemsize + 8
+        )
+        return {
+            "reference": every * itemsize * workload.keeps_reference // processes,
+            "master_weights": (trained * 4 + (every - trained) * itemsize) // processes,
+            "gradients": trained * 4 // processes,
+            "optimizer": trained * 8 // processes,
+            # A pass and a rollout never run together, so the whole model's room serves a pass too.
+            "gathered_layers": max(0, in_a_pass - every * itemsize),
+            **others,
+        }
+    # On a CPU the first process collects all the moments for a checkpoint.
+    with_moments = trained if on_cpu else min(trained, trained // processes + largest)
+    return {
+        "reference": trained * itemsize * workload.keeps_reference,
+        # On a CPU they are part of what was loaded.
+        "master_weights": trained * 4 * (itemsize < 4 and not on_cpu),
+        # Tied embeddings get two new gradients before these are added to the kept one.
+        "gradients": trained * 4 + 2 * largest * itemsize,
+        "optimizer": with_moments * 8,
+        **others,
+    }

@@ -1,0 +1,75 @@
+"""What to say of a setting that another trainer has, and tetherlm does not."""
+
+import re
+
+_OFF_POLICY = "It makes samples off-policy, which would bias the gradient, so only generate and eval have it."
+# By the other trainer's name, as a pattern: ours, and what else there is to know.
+_NAMES = {
+    "train_dataset|dataset_name": ("prompts examples corpus", ""),
+    "eval_dataset": ("eval_prompts eval_examples", ""),
+    "reward_funcs": ("reward", ""),
+    "model_name_or_path": ("model", ""),
+    "ref_model|teacher_model": ("reference", ""),
+    "per_device_train_batch_size|gradient_accumulation_steps|generation_batch_size|auto_find_batch_size": (
+        "prompts_per_step batch_size",
+        "It counts a whole step, over all processes; micro-batches are planned for you.",
+    ),
+    "steps_per_generation": ("num_iterations", "Each step trains on a whole rollout."),
+    "max_new_tokens": ("max_completion_length", ""),
+    "max_seq_length": ("max_length", ""),
+    "max_prompt_length|truncation_mode": (
+        "on_long_prompt",
+        "Nothing is ever cut: a long prompt stops the run, or is skipped.",
+    ),
+    "peft_config|use_peft": ("lora_r", ""),
+    "bf16|fp16|tf32|torch_dtype|model_init_kwargs": ("dtype", ""),
+    "lr": ("learning_rate", ""),
+    "use_cpu|no_cuda": ("device", ""),
+    "fsdp.*|deepspeed|ds3_.*": ("shard", ""),
+    "quantization_config|bnb_.*": ("load_in_4bit", ""),
+    "dataset_text_field": ("prompt_template", "With no answer column, all of it is learned."),
+    "eval(uation)?_strategy|eval_on_start|load_best_model_at_end|metric_for_best_model": (
+        "eval_steps",
+        "It also keeps the best model.",
+    ),
+    "save_strategy": ("save_steps", ""),
+    "log_completions|num_completions_to_print": ("log_samples", ""),
+    "overwrite_output_dir": ("overwrite", ""),
+    "top_p|top_k": ("", _OFF_POLICY),
+    "min_p|repetition_penalty|generation_kwargs": (
+        "",
+        "Samples come from the plain softmax, so that they are the policy's own.",
+    ),
+    "use_vllm|vllm_.*|use_transformers_paged|cache_implementation": (
+        "",
+        "Generation needs no server: it runs in the same process.",
+    ),
+    "(gradient|activation)_checkpointing.*|per_device_eval_batch_size": (
+        "",
+        "That is planned, within `memory`.",
+    ),
+    "use_liger.*|torch_compile.*|attn_implementation": ("", "Kernels and compiling are chosen for you."),
+    "packing|padding_free|group_by_length": ("", "There is never any padding to save."),
+    "assistant_only_loss|completion_only_loss": ("", "Only assistant turns and answers are ever learned."),
+    "optim": ("", "The optimizer is always AdamW."),
+    "logging_.*|log_on_each_node|log_level|disable_tqdm": ("", "Every step is logged."),
+    "resume_from_checkpoint": ("", "The same command resumes."),
+    "run_name": ("", "A run is named by its output_dir."),
+    "lora_dropout|disable_dropout": ("", "Dropout is always off."),
+    "sync_ref_model|ref_model_.*": ("", "The reference never moves. For a new anchor, start a second run."),
+    "remove_unused_columns|dataloader_.*|dataset_num_proc|shuffle_dataset": (
+        "",
+        "Data streams, shuffled, with all its columns.",
+    ),
+    "push_to_hub|hub_.*": ("", "Upload the run's model/ with `hf upload`."),
+}
+
+
+def advice_on(name: str, settings: set[str]) -> str | None:
+    """`settings` are those of the command that was given `name`."""
+    for pattern, (ours, note) in _NAMES.items():
+        if re.fullmatch(pattern, name):
+            counterpart = next((one for one in ours.split() if one in settings), None)
+            if counterpart or not ours:
+                return f"Use {counterpart!r}. {note}".strip() if counterpart else f"Drop it. {note}"
+    return None
