@@ -1,34 +1,33 @@
 """The KL choices compared: exactly on small policies, and by reward against KL on a real model.
 
-    python benchmarks/kl.py [gradients] [optimum] [sentiment] [--results FOLDER] [--plot FILE]
+    python -m benchmarks.kl [PART ...] [--text SHAKESPEARE] [--results FOLDER] [--plot FILE]
 
-Needs the dev extra. `sentiment` downloads two small models, and takes most of the time.
+Needs the dev extra. `ngram` needs --text, and `sentiment` and `precision` download small models.
 With --results, each training run's figures are kept there, and a second call does not repeat the run.
 """
 
 import argparse
 import json
+import logging
 import os
-import sys
+import tempfile
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, stdev
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
 # TRL reports each trainer that is built to the Hub.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
-PARTS = ("gradients", "optimum", "sentiment")
+PARTS = ("gradients", "optimum", "ngram", "sentiment", "precision")
 SEEDS = (0, 1, 2)
 
 
 def kept(folder, name, measure, *arguments):
-    file = folder and folder / f"{name}.json"
-    if file and file.exists():
+    file = folder / f"{name}.json"
+    if file.exists():
         return json.loads(file.read_text())
     result = measure(*arguments)
-    if file:
-        folder.mkdir(parents=True, exist_ok=True)
-        file.write_text(json.dumps(result))
+    folder.mkdir(parents=True, exist_ok=True)
+    file.write_text(json.dumps(result))
     return result
 
 
@@ -38,13 +37,14 @@ def print_table(header, rows):
     print(flush=True)
 
 
-def over_seeds(values):
+def over_seeds(values, digits=2):
     values = list(values)
-    return f"{fmean(values):.2f} ({min(values):.2f}-{max(values):.2f})"
+    spread = f" ({min(values):.{digits}f} to {max(values):.{digits}f})" * (len(values) > 1)
+    return f"{fmean(values):.{digits}f}{spread}"
 
 
 def gradients():
-    from kl_exact import CHOICES, DISTANCES, gradient_errors
+    from benchmarks.kl_exact import CHOICES, DISTANCES, gradient_errors
 
     rows = []
     for distance in DISTANCES:
@@ -55,7 +55,7 @@ def gradients():
 
 
 def optimum(folder):
-    from kl_exact import TRAINERS
+    from benchmarks.kl_exact import TRAINERS
 
     distances = {
         label: [kept(folder, f"optimum-{name}-{seed}", train, seed) for seed in SEEDS]
@@ -63,11 +63,10 @@ def optimum(folder):
     }
     rows = [[label, over_seeds(values)] for label, values in distances.items()]
     print_table(["Trainer", "Distance from the optimum"], rows)
-    return distances
 
 
 def sentiment(folder):
-    from kl_sentiment import tune
+    from benchmarks.kl_sentiment import tune
 
     runs = {"k1-reward": [], "k3-ratio-loss": []}
     for seed in SEEDS:
@@ -80,47 +79,125 @@ def sentiment(folder):
         for points in zip(*results, strict=True)
     ]
     print_table(["`kl`", "Step", "Reward", "KL, nats", "Reward - beta * KL"], rows)
-    return runs
 
 
-def plot(distances, runs, file):
+def ngram(folder, text):
+    """Three seeds at the longest length and beta 0.05, where TRL runs too, and one seed elsewhere."""
+    import tetherlm
+    from benchmarks.kl_ngram import BETAS, LENGTHS, Task, tune
+
+    model, rows, panels = tetherlm.pretrain(corpus=text, output_dir=folder / "ngram").model_dir, [], {}
+    for length in LENGTHS:
+        task, points = Task(model, length), {"k1-reward": [], "k3-ratio-loss": [], "trl": []}
+        for beta in BETAS:
+            is_main = (length, beta) == (LENGTHS[-1], 0.05)
+            cells = {"optimum": [kept(folder, f"ngram-optimum-{length}-{beta}", task.optimum, beta)]}
+            for kl in list(points)[: 3 if is_main else 2]:
+                seeds = SEEDS if is_main and kl != "trl" else SEEDS[:1]
+                cells[kl] = [
+                    kept(folder, f"ngram-{kl}-{length}-{beta}-{one}", tune, task, kl, beta, one)
+                    for one in seeds
+                ]
+                points[kl] += cells[kl]
+            values = [
+                over_seeds((run["reward"] - beta * run["kl"] for run in runs), 3) for runs in cells.values()
+            ]
+            rows.append([str(length), str(beta), *values, *[""] * (not is_main)])
+        betas = [0.028 * 1.08**power for power in range(22)]
+        frontier = [kept(folder, f"ngram-optimum-{length}-{beta:.4f}", task.optimum, beta) for beta in betas]
+        panels[length] = frontier, points
+    print_table(
+        ["Tokens", "beta", "The optimum", "`k1-reward`", "`k3-ratio-loss`", "TRL's GRPOTrainer"], rows
+    )
+    return panels
+
+
+def precision(folder):
+    """The logged KL at the second step, when the weights have moved once at the default learning rate."""
+    import tetherlm
+    from benchmarks.step_workloads import REAL_MODEL
+
+    def second_step(dtype):
+        with tempfile.TemporaryDirectory() as run:
+            prompts = [f"Say something about the number {number}." for number in range(4)]
+            options = {"prompts_per_step": 2, "max_completion_length": 32, "log_samples": -1, "dtype": dtype}
+            tetherlm.train_grpo(
+                model=REAL_MODEL,
+                prompts=prompts,
+                reward=lambda completion_ids: [sum(ids) % 7 for ids in completion_ids],
+                output_dir=run,
+                **options,
+            )
+            samples = map(json.loads, Path(run, "samples.jsonl").read_text().splitlines())
+        return [row["logprob"] - row["ref_logprob"] for row in samples if row["step"] == 2]
+
+    sums = {
+        dtype: kept(folder, f"precision-{dtype}", second_step, dtype) for dtype in ("float32", "bfloat16")
+    }
+    print_table(
+        ["`dtype`", "Mean k1", "Its deviation between completions"],
+        [[dtype, f"{fmean(k1):.4f}", f"{stdev(k1):.4f}"] for dtype, k1 in sums.items()],
+    )
+
+
+def plot(panels, file):
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9.5, 3.4), layout="constrained")
-    left, right = figure.subplots(1, 2)
-    for label, values in distances.items():
-        left.plot(values, [label.replace("`", "")] * len(values), "o", color="0.25", alpha=0.6)
-    left.set(title="An enumerable model", xlabel="Total variation from the optimum", xlim=(0, None))
-    left.invert_yaxis()
-    for (kl, results), style in zip(runs.items(), ("C0o-", "C1s--"), strict=True):
-        for points in results:
-            (line,) = right.plot([p["kl"] for p in points], [p["reward"] for p in points], style, alpha=0.8)
-        line.set_label(kl)
-    right.set(title="distilgpt2", xlabel="KL, nats a completion", ylabel="Held-out reward")
-    right.legend(frameon=False)
-    for axes in (left, right):
+    figure = Figure(figsize=(10, 3.3), layout="constrained")
+    for axes, (length, (frontier, points)) in zip(
+        figure.subplots(1, len(panels)), panels.items(), strict=True
+    ):
+        widest = 1.15 * max(point["kl"] for some in points.values() for point in some)
+        shown = [point for point in frontier if point["kl"] < 2 * widest]
+        styles = {"The exact frontier": (shown, "k-"), "k1-reward": (points["k1-reward"], "C0o")}
+        styles |= {
+            "k3-ratio-loss": (points["k3-ratio-loss"], "C1s"),
+            "TRL's GRPOTrainer": (points["trl"], "C3x"),
+        }
+        for label, (some, style) in styles.items():
+            axes.plot(
+                [one["kl"] for one in some], [one["reward"] for one in some], style, label=label, alpha=0.8
+            )
+        axes.set(
+            title=f"{length} tokens",
+            xlabel="KL, nats a completion",
+            ylabel="Reward",
+            xlim=(0, widest),
+            ylim=(0, None),
+        )
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
+    axes.legend(frameon=False)
     figure.savefig(file, dpi=100)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)}; by default, all")
+    parser.add_argument("--text", type=Path, help="tinyshakespeare, for ngram")
     parser.add_argument("--results", type=Path, metavar="FOLDER")
-    parser.add_argument("--plot", type=Path, metavar="FILE")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="for ngram's plot")
     options = parser.parse_args()
     parts = set(options.parts or PARTS)
     if not parts <= set(PARTS):
         parser.error(f"the parts are {', '.join(PARTS)}")
-    if options.plot and not {"optimum", "sentiment"} <= parts:
-        parser.error("--plot needs the parts optimum and sentiment")
-    if "gradients" in parts:
-        gradients()
-    distances = optimum(options.results) if "optimum" in parts else None
-    runs = sentiment(options.results) if "sentiment" in parts else None
-    if options.plot:
-        plot(distances, runs, options.plot)
+    if "ngram" in parts and not options.text:
+        parser.error("the part ngram needs --text")
+    logging.getLogger("tetherlm").setLevel(logging.ERROR)
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = options.results or Path(temporary)
+        if "gradients" in parts:
+            gradients()
+        if "optimum" in parts:
+            optimum(folder)
+        if "ngram" in parts:
+            panels = ngram(folder, options.text)
+            if options.plot:
+                plot(panels, options.plot)
+        if "sentiment" in parts:
+            sentiment(folder)
+        if "precision" in parts:
+            precision(folder)
 
 
 if __name__ == "__main__":

@@ -59,10 +59,10 @@ def _errors(kl, distance, seed):
     return divergence.item(), ((expected - exact).norm() / size).item(), (variance / size**2).item()
 
 
-def _ours(kl, seed):
+def _ours(kl, seed, **options):
     with tempfile.TemporaryDirectory() as folder:
         reference = enumerable.save_reference(f"{folder}/reference")
-        _, policy = enumerable.train(reference, f"{folder}/run", kl=kl, seed=seed)
+        _, policy = enumerable.train(reference, f"{folder}/run", kl=kl, seed=seed, **options)
         return enumerable.distance_from_optimum(policy)
 
 
@@ -92,6 +92,7 @@ def _stock(trainer_class, config_class, seed, **options):
 
 
 TRAINERS = {kl: (f"tetherlm, `{kl}`", partial(_ours, kl)) for kl in CHOICES} | {
+    "bfloat16": ("tetherlm, `k1-reward` in bfloat16", partial(_ours, "k1-reward", dtype="bfloat16")),
     "trl-rloo": ("TRL's RLOOTrainer", partial(_stock, trl.RLOOTrainer, trl.RLOOConfig)),
     "trl-grpo": (
         "TRL's GRPOTrainer",

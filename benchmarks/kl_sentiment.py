@@ -28,9 +28,9 @@ SETTINGS = {
     "eval_prompts": HELD_OUT * 2,
     "prompts_per_step": 4,
     "num_generations": 8,
-    "max_completion_length": 6,
-    "max_steps": 16,
-    "eval_steps": 8,
+    "max_completion_length": 32,
+    "max_steps": 24,
+    "eval_steps": 12,
     "learning_rate": 5e-5,
     "beta": 0.1,
 }

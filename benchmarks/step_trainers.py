@@ -18,14 +18,14 @@ def measure(workload: Workload, trainer, *arguments) -> dict[str, float]:
     medians = ("seconds", "rollout_seconds", "completion_length", "computed_tokens")
     seconds = [row["seconds"] for row in rows]
     return {key: median(row.get(key, 0) for row in rows) for key in medians} | {
-        "peak": _peak_bytes(workload.device) / 2**30,
+        "peak": peak_bytes(workload.device) / 2**30,
         "first_ended": first["ended"],
         "fastest": min(seconds),
         "slowest": max(seconds),
     }
 
 
-def _peak_bytes(device: str) -> int:
+def peak_bytes(device: str) -> int:
     """Not through tetherlm, which may be another commit's."""
     if device == "cuda":
         return torch.cuda.max_memory_reserved()
@@ -72,15 +72,43 @@ def in_tetherlm(workload: Workload, folder: Path, steps: int, memory: str | None
 def in_trl(
     workload: Workload, folder: Path, steps: int, micro_batches: int, options: dict
 ) -> list[dict[str, float]]:
-    from datasets import Dataset
     from peft import LoraConfig
+
+    settings = {
+        "per_device_train_batch_size": workload.prompts * workload.group_size // micro_batches,
+        "gradient_accumulation_steps": micro_batches,
+        "num_generations": workload.group_size,
+        "max_completion_length": workload.new_tokens,
+        "max_steps": steps,
+        "learning_rate": workload.learning_rate,
+        "use_cpu": workload.device == "cpu",
+        "bf16": workload.dtype == torch.bfloat16,
+    }
+    adapter = (
+        LoraConfig(r=workload.lora_r, lora_alpha=32, target_modules="all-linear") if workload.lora_r else None
+    )
+    prompts, tokenizer = make_prompts(workload, steps), make_tokenizer(workload)
+    return timed_trl_steps(
+        folder,
+        reward_of(workload),
+        prompts,
+        settings | options,
+        processing_class=tokenizer,
+        peft_config=adapter,
+    )
+
+
+def timed_trl_steps(
+    folder: Path, reward, prompts: list[dict], settings: dict, **arguments
+) -> list[dict[str, float]]:
+    from datasets import Dataset
     from transformers import PrinterCallback, TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
     rows = []
 
     def now() -> float:
-        if workload.device == "cuda":
+        if not settings["use_cpu"]:
             torch.cuda.synchronize()
         return time.time()
 
@@ -99,35 +127,10 @@ def in_trl(
         def on_step_end(self, *args, **kwargs):
             rows[-1] |= {"seconds": now() - rows[-1]["started"], "ended": now()}
 
-    config = GRPOConfig(
-        output_dir=str(folder / "trl"),
-        per_device_train_batch_size=workload.prompts * workload.group_size // micro_batches,
-        gradient_accumulation_steps=micro_batches,
-        num_generations=workload.group_size,
-        max_completion_length=workload.new_tokens,
-        max_steps=steps,
-        beta=BETA,
-        learning_rate=workload.learning_rate,
-        use_cpu=workload.device == "cpu",
-        bf16=workload.dtype == torch.bfloat16,
-        save_strategy="no",
-        logging_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-        **options,
-    )
-    adapter = (
-        LoraConfig(r=workload.lora_r, lora_alpha=32, target_modules="all-linear") if workload.lora_r else None
-    )
-    prompts = Dataset.from_list(make_prompts(workload, steps))
+    quiet = {"save_strategy": "no", "logging_strategy": "no", "report_to": "none", "disable_tqdm": True}
+    config = GRPOConfig(str(folder / "trl"), beta=BETA, **quiet | settings)
     trainer = Timed(
-        str(folder / "model"),
-        reward_of(workload),
-        config,
-        prompts,
-        processing_class=make_tokenizer(workload),
-        callbacks=[Clock()],
-        peft_config=adapter,
+        str(folder / "model"), reward, config, Dataset.from_list(prompts), callbacks=[Clock()], **arguments
     )
     trainer.remove_callback(PrinterCallback)
     trainer.train()

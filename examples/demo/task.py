@@ -1,4 +1,4 @@
-"""The demo's task: small sums, to be answered briefly. Run this file to write the prompts."""
+"""The demo's task: which of three things is of the kind asked for? Run this file to write the prompts."""
 
 import json
 import random
@@ -6,31 +6,43 @@ import re
 import sys
 from pathlib import Path
 
-MAX_TOKENS = 12
-HELD_OUT = 16
+KINDS = {
+    "an animal": "dog cat horse lion sheep rabbit whale eagle frog goat tiger monkey wolf camel",
+    "a fruit": "apple pear mango cherry grape lemon peach plum banana melon apricot",
+    "a tool": "hammer saw drill wrench axe pliers shovel chisel screwdriver",
+    "a vehicle": "car bus truck train van scooter bicycle tractor taxi",
+    "a drink": "tea milk juice water wine soda coffee beer lemonade",
+}
+THINGS = set(" ".join(KINDS.values()).lower().split())
+# The last few words of each kind appear only in the held-out prompts.
+UNSEEN_WORDS = 3
 
 
-def right_and_brief(completions, completion_ids, answer):
-    """1 if the reply ends before the length limit and its last number is right.
-
-    There is no partial credit: a model that is paid for any bare number learns to give any bare number.
-    """
-    return [
-        float(len(ids) < MAX_TOKENS and re.findall(r"\d+", text)[-1:] == [right])
-        for text, ids, right in zip(completions, completion_ids, answer, strict=True)
-    ]
+def names_the_right_one(completions, answer):
+    """1 if the reply names the right thing and no other. Its wording and its length do not count."""
+    named = [THINGS & set(re.findall(r"\w+", reply[0]["content"].lower())) for reply in completions]
+    return [float(things == {right.lower()}) for things, right in zip(named, answer, strict=True)]
 
 
-def write_prompts(folder: Path) -> None:
-    rows = [
-        {"prompt": f"What is {a}+{b}? Reply with only the number.", "answer": str(a + b)}
-        for a in range(1, 13)
-        for b in range(1, 13)
-    ]
-    random.Random(0).shuffle(rows)
+def question(chance, words):
+    kinds = chance.sample(list(KINDS), 3)
+    things = [chance.choice(KINDS[kind].split()[words]) for kind in kinds]
+    first, second, third = chance.sample(things, 3)
+    asking = {"role": "user", "content": f"Which is {kinds[0]}: {first}, {second} or {third}?"}
+    # The reply is begun for the model, so that it must choose at once, before tuning as well as after.
+    return {"prompt": [asking, {"role": "assistant", "content": "It is the"}], "answer": things[0]}
+
+
+def write_prompts(folder):
+    chance = random.Random(0)
     folder.mkdir(parents=True, exist_ok=True)
-    for name, part in (("held_out", rows[:HELD_OUT]), ("train", rows[HELD_OUT:])):
-        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in part))
+    for name, count, words in (
+        ("train", 200, slice(-UNSEEN_WORDS)),
+        ("held_out", 24, slice(-UNSEEN_WORDS, None)),
+    ):
+        (folder / f"{name}.jsonl").write_text(
+            "".join(json.dumps(question(chance, words)) + "\n" for _ in range(count))
+        )
 
 
 if __name__ == "__main__":

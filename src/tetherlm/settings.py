@@ -418,7 +418,7 @@ class PretrainSettings(RunOptions, TokenizingOptions):
         text="NAME_OR_FOLDER",
     )
     context: int | None = option(
-        None, "Tokens in a window: 3 for ngram, 128 for transformer, else 1,024 or the model's limit.", ge=1
+        None, "Tokens in a window: 3 for ngram, 64 for transformer, else 1,024 or the model's limit.", ge=1
     )
     stride: int | None = option(None, "Tokens between windows: 1 for ngram, else the context.", ge=1)
     held_out: float = option(

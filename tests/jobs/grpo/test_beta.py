@@ -26,7 +26,7 @@ def test_it_rises_above_the_target_falls_below_it_and_rests_on_it():
 
 def test_no_estimate_moves_it_by_much():
     values = betas([-1e9, 1e300, -1e300, 0.0, -3.0, 1e9])
-    assert all(abs(math.log(after / before)) < 0.0501 for before, after in pairwise(values))
+    assert all(-0.0501 < math.log(after / before) < 0.1501 for before, after in pairwise(values))
 
 
 @pytest.mark.parametrize(("estimate", "bound"), [(-5.0, 0.001), (50.0, 10.0)])
@@ -48,13 +48,25 @@ def test_it_holds_the_true_kl_at_the_target_although_many_estimates_are_negative
     assert min(kls) > 0.4 and max(kls) < 2.5
 
 
+@pytest.mark.parametrize("balance", [0.01, 0.05])
+def test_a_slow_start_does_not_end_in_a_large_overshoot(balance):
+    """As under Adam, the policy moves at a steady pace, toward a KL of 1 if beta is `balance`."""
+    noise, beta, distance, kls = random.Random(0), Beta(0.05), 0.0, []
+    for _ in range(900):
+        pull = 1 - distance * beta.value / balance
+        distance += 0.01 * pull / math.hypot(pull, 0.3)
+        kls.append(distance**2)
+        beta = beta.adapted(kls[-1] + noise.gauss(0, distance / 4), 1.0, 0.05)
+    assert max(kls) < 1.4 and fmean(kls[-150:]) == pytest.approx(1, abs=0.05)
+
+
 def test_the_trainer_reaches_its_target_from_a_beta_that_would_miss_it(tmp_path):
     """At this beta the optimum's KL is 0.03."""
     reference = enumerable.save_reference(tmp_path / "reference")
-    options = {"beta": 1.5, "target_kl": 0.6, "max_steps": 90, "prompts_per_step": 4}
+    options = {"beta": 1.5, "target_kl": 0.6, "max_steps": 200, "prompts_per_step": 4}
     enumerable.train(reference, tmp_path / "run", lr_scheduler_type="constant", **options)
     lines = logged(tmp_path / "run")
-    assert lines[0]["beta"] == 1.5 and lines[-1]["beta"] < 0.5
+    assert lines[0]["beta"] == 1.5 and lines[-1]["beta"] < 0.75
     assert fmean(line["kl"] for line in lines[-25:]) == pytest.approx(0.6, rel=0.35)
 
 

@@ -67,7 +67,7 @@ class GrpoJob:
         if settings.target_kl and not is_reused:
             beta = beta.adapted(metrics["kl"], settings.target_kl, settings.beta)
         state = {
-            "beta": [beta.value, beta.smoothed_kl],
+            "beta": beta.stored(),
             "prompts_drawn": collected.prompts_drawn,
             "rollout": rollout.stored() if is_reused else [],
         }

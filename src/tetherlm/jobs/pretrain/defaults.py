@@ -15,8 +15,8 @@ _CHARACTERS = {"batch_size": 4096, "num_train_epochs": 6.0, "learning_rate": 2e-
 # Most word n-grams occur once, so more passes mostly learn them by heart. The head is most of the model.
 _WORDS = {"batch_size": 512, "num_train_epochs": 2.0, "learning_rate": 5e-3, "width": 128}
 _OTHER = {"batch_size": 8, "num_train_epochs": 1.0, "learning_rate": 5e-5}
-_TRANSFORMER = {"batch_size": 8, "num_train_epochs": 3.0, "learning_rate": 2e-3, "width": 128, "layers": 4}
-_TRANSFORMER_CONTEXT = 128
+_TRANSFORMER = {"batch_size": 16, "num_train_epochs": 3.0, "learning_rate": 1.5e-3, "width": 128, "layers": 4}
+_TRANSFORMER_CONTEXT = 64
 _FROM_CONFIG = _OTHER | {"learning_rate": 6e-4}
 _NEW_WARMUP = 0.05
 # Thousands of characters, as in Japanese, behave like words.
