@@ -29,8 +29,8 @@ SETTINGS = {
     "prompts_per_step": 4,
     "num_generations": 8,
     "max_completion_length": 32,
-    "max_steps": 24,
-    "eval_steps": 12,
+    "max_steps": 16,
+    "eval_steps": 8,
     "learning_rate": 5e-5,
     "beta": 0.1,
 }

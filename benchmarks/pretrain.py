@@ -1,4 +1,4 @@
-"""Held-out loss, seconds and peak memory of `tetherlm pretrain`: python benchmarks/pretrain.py TEXT [FLAG...]
+"""Held-out loss, seconds and peak memory of `tetherlm pretrain`: python -m benchmarks.pretrain TEXT [FLAG...]
 
 The time is the whole command's, from its start to its exit. Beside it is a count model on the same tokens and
 the same held-out tail, for corpora that fit in memory.

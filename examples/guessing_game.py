@@ -45,9 +45,8 @@ def main():
         beta=0.01,
         **game,
     )
-    print(
-        f"Reward: {result.before['sampled']['reward']:.2f} before, {result.after['sampled']['reward']:.2f} after"
-    )
+    before, after = (evaluation["sampled"]["reward"] for evaluation in (result.before, result.after))
+    print(f"Reward: {before:.2f} before, {after:.2f} after")
     for message in result.after["examples"][0]["messages"]:
         print(f"  {message['role']}: {message['content']!r}")
 
