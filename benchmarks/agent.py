@@ -21,6 +21,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from benchmarks.grpo_step import in_fresh_process
 from benchmarks.step_trainers import peak_bytes, timed_trl_steps
 from benchmarks.step_workloads import BETA, REAL_MODEL, SMOLLM2_135M
+from benchmarks.turns import end_turn, in_turns
 
 PROMPTS, GROUP_SIZE, CALLS, LENGTH = 2, 8, 3, 400
 # A turn is a token drawn from CHOICES, so that episodes differ, then FILLERS more, and then a call.
@@ -94,7 +95,7 @@ def in_tetherlm(folder, steps):
         max_completion_length=LENGTH,
         beta=BETA,
         device="cpu",
-        callback=rows.append,
+        callback=lambda row: rows.append(row) or end_turn(),
     )
     assert all(row["turns"] == CALLS + 1 and row["tool_error_share"] == 0 for row in rows)
     return rows, peak_bytes("cpu")
@@ -132,8 +133,11 @@ def main():
     ours = None
     with tempfile.TemporaryDirectory() as name:
         in_fresh_process(save_model, Path(name, "model"))
-        for label, (trainer, *setting) in contenders.items():
-            (_, *rows), peak = in_fresh_process(trainer, Path(name), options.steps + 1, *setting)
+        calls = {
+            label: (trainer, Path(name), options.steps + 1, *setting)
+            for label, (trainer, *setting) in contenders.items()
+        }
+        for label, _, ((_, *rows), peak) in in_turns(calls):
             seconds, rollout = (median(row[key] for row in rows) for key in ("seconds", "rollout_seconds"))
             waiting = (
                 ""

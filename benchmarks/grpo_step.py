@@ -1,7 +1,8 @@
 """Seconds and peak memory of a GRPO step, beside TRL: python -m benchmarks.grpo_step WORKLOAD
 
-Each trainer runs in a fresh process, on the same model and prompts. Times are medians of the steps after the
-first, which warms up. Memory is the process's resident peak on a CPU, and the allocator's peak on a GPU.
+Each trainer runs in a fresh process, on the same model and prompts. On a CPU they take turns, a step each, so
+the memory must hold them all. Times are medians of the steps after the first, which warms up. Memory is the
+process's resident peak on a CPU, and the allocator's peak on a GPU.
 """
 
 import argparse
@@ -9,7 +10,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from importlib.metadata import version
@@ -24,6 +24,7 @@ import torch
 
 from benchmarks.step_trainers import fastest_options, in_commit, in_tetherlm, in_trl, measure
 from benchmarks.step_workloads import WORKLOADS, Workload, floor, machine_limits, save_model
+from benchmarks.turns import in_turns
 
 
 def peers(workload: Workload, micro_batches: list[int], with_defaults: bool) -> dict[str, tuple]:
@@ -94,11 +95,12 @@ def main() -> None:
         counts = list(workload.trl_micro_batches) if options.trl is None else options.trl
         contenders |= peers(workload, counts, workload.device == "cuda" or options.memory is not None)
         in_fresh_process(save_model, workload, folder / "model")
-        for name, (trainer, *setting) in contenders.items():
-            started = time.time()
-            try:
-                row = in_fresh_process(measure, workload, trainer, folder, options.steps + 1, *setting)
-            except torch.OutOfMemoryError:
+        calls = {
+            name: (measure, workload, trainer, folder, options.steps + 1, *setting)
+            for name, (trainer, *setting) in contenders.items()
+        }
+        for name, started, row in in_turns(calls, together=workload.device == "cpu"):
+            if row is None:
                 print(f"| {name} | out of memory |")
                 continue
             results[name], times = row, (row["seconds"], row["rollout_seconds"])

@@ -1,6 +1,7 @@
 """Runs a workload in each trainer. Each function returns a row a step, and is called in a fresh process."""
 
 import logging
+import os
 import sys
 import time
 from dataclasses import replace
@@ -10,6 +11,7 @@ from statistics import median
 import torch
 
 from benchmarks.step_workloads import BETA, Workload, make_prompts, make_tokenizer, reward_of
+from benchmarks.turns import end_turn
 
 
 def measure(workload: Workload, trainer, *arguments) -> dict[str, float]:
@@ -48,12 +50,17 @@ def in_tetherlm(workload: Workload, folder: Path, steps: int, memory: str | None
     import tetherlm
 
     rows = []
+
+    def note(metrics: dict) -> None:
+        rows.append(metrics | {"ended": time.time()})
+        end_turn()
+
     tetherlm.train_grpo(
         model=folder / "model",
         tokenizer=make_tokenizer(workload),
         prompts=make_prompts(workload, steps),
         reward=reward_of(workload),
-        output_dir=folder / "tetherlm",
+        output_dir=folder / f"tetherlm-{os.getpid()}",
         overwrite=True,
         prompts_per_step=workload.prompts,
         num_generations=workload.group_size,
@@ -64,7 +71,7 @@ def in_tetherlm(workload: Workload, folder: Path, steps: int, memory: str | None
         lora_r=workload.lora_r,
         device=workload.device,
         memory=memory,
-        callback=lambda metrics: rows.append(metrics | {"ended": time.time()}),
+        callback=note,
     )
     return rows
 
@@ -126,6 +133,7 @@ def timed_trl_steps(
 
         def on_step_end(self, *args, **kwargs):
             rows[-1] |= {"seconds": now() - rows[-1]["started"], "ended": now()}
+            end_turn()
 
     quiet = {"save_strategy": "no", "logging_strategy": "no", "report_to": "none", "disable_tqdm": True}
     config = GRPOConfig(str(folder / "trl"), beta=BETA, **quiet | settings)

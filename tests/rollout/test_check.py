@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -114,6 +115,10 @@ def traced(monkeypatch):
         return compile(forward, dynamic=dynamic, backend=lambda graph, _: graphs.append(graph) or graph)
 
     monkeypatch.setattr(torch, "compile", compiled)
+    # Only a GPU compiles, and there the model has none of the forwards for a CPU.
+    for kind in (layers.Linear, layers.Embedding, layers.Norm, layers.GatedMlp):
+        monkeypatch.setattr(kind, "serves", lambda _: False)
+    monkeypatch.setattr(layers, "fused_rotary", nullcontext)
     yield graphs
     layers._compiled.cache_clear()
     torch.compiler.reset()
