@@ -3,15 +3,20 @@
 import ctypes
 import os
 import sys
+import threading
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
+
+import psutil
 
 # oneDNN keeps code and buffers for each shape that it has seen, and nearly every pass has a new shape.
 _CACHE_CAPACITIES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "16", "LRU_CACHE_CAPACITY": "16"}
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # Left to itself, glibc ends up with this threshold for mapping, and twice it for trimming.
 _LARGEST_FROM_HEAP = 2**25
+_SECONDS_BETWEEN_LOOKS, _CROWDING_CORES = 0.5, 0.25
 
 
 @contextmanager
@@ -24,7 +29,7 @@ def tuned_process() -> Iterator[None]:
     is_too_late = "torch" in sys.modules
     if spins and not is_too_late:
         os.environ["GOMP_SPINCOUNT"] = "5000"
-    with _sleeping_team() if spins and is_too_late else nullcontext(), _keeping_freed_memory():
+    with _yielding_when_crowded() if spins and is_too_late else nullcontext(), _keeping_freed_memory():
         yield
 
 
@@ -45,13 +50,37 @@ def _keeping_freed_memory() -> Iterator[None]:
 
 
 @contextmanager
-def _sleeping_team() -> Iterator[None]:
+def _yielding_when_crowded() -> Iterator[None]:
     """OpenMP has read its settings already. But it hardly spins while it has more threads than cores."""
-    symbols = ctypes.CDLL(None)
+    symbols, ended = ctypes.CDLL(None), threading.Event()
     if not hasattr(symbols, "GOMP_parallel"):
         yield
         return
-    # The team's threads sleep, and end with the thread that started them.
-    with ThreadPoolExecutor(1, "sleeping-team") as owner:
-        owner.submit(symbols.GOMP_parallel, symbols.getpid, None, (os.cpu_count() or 1) + 1, 0).result()
-        yield
+
+    def wait_until(crowded: bool) -> None:
+        while not ended.is_set():
+            before = _others_cpu_seconds()
+            ended.wait(_SECONDS_BETWEEN_LOOKS)
+            if (_others_cpu_seconds() - before > _CROWDING_CORES * _SECONDS_BETWEEN_LOOKS) == crowded:
+                return
+
+    def watch() -> None:
+        # Only while others are busy, since on an idle machine not spinning makes a step a tenth slower.
+        while not ended.is_set():
+            wait_until(crowded=True)
+            # The team's threads sleep, and end with the thread that started them.
+            with ThreadPoolExecutor(1, "sleeping-team") as owner:
+                owner.submit(symbols.GOMP_parallel, symbols.getpid, None, (os.cpu_count() or 1) + 1, 0)
+                wait_until(crowded=False)
+
+    with ThreadPoolExecutor(1, "crowding-watch") as watcher:
+        watcher.submit(watch)
+        try:
+            yield
+        finally:
+            ended.set()
+
+
+def _others_cpu_seconds() -> float:
+    everyone = psutil.cpu_times()
+    return everyone.user + everyone.nice + everyone.system - time.process_time()
