@@ -69,7 +69,7 @@ def sentiment(folder):
     from benchmarks.kl_sentiment import tune
 
     runs = {"k1-reward": [], "k3-ratio-loss": []}
-    for seed in SEEDS:
+    for seed in SEEDS[:2]:
         for kl, results in runs.items():
             results.append(kept(folder, f"sentiment-{kl}-{seed}", tune, kl, seed))
     rows = [
@@ -103,7 +103,7 @@ def ngram(folder, text):
                 over_seeds((run["reward"] - beta * run["kl"] for run in runs), 3) for runs in cells.values()
             ]
             rows.append([str(length), str(beta), *values, *[""] * (not is_main)])
-        betas = [0.028 * 1.08**power for power in range(22)]
+        betas = [0.028 * 1.13**power for power in range(14)]
         frontier = [kept(folder, f"ngram-optimum-{length}-{beta:.4f}", task.optimum, beta) for beta in betas]
         panels[length] = frontier, points
     print_table(

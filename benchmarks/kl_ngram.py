@@ -11,7 +11,7 @@ import tetherlm
 from tetherlm.ngram import NgramModel
 
 PROMPT, WORD, PAY = "The ", "love", 0.2
-LENGTHS, BETAS = (12, 24, 48), (0.035, 0.05, 0.075, 0.1)
+LENGTHS, BETAS = (12, 24, 48), (0.05, 0.075, 0.1)
 GROUPS = 16
 SETTINGS = {"num_generations": 8, "max_steps": 400, "learning_rate": 1e-3, "lr_scheduler_type": "linear"}
 

@@ -30,7 +30,6 @@ SETTINGS = {
     "num_generations": 8,
     "max_completion_length": 32,
     "max_steps": 16,
-    "eval_steps": 8,
     "learning_rate": 5e-5,
     "beta": 0.1,
 }
