@@ -82,7 +82,7 @@ def sentiment(folder):
 
 
 def ngram(folder, text):
-    """Three seeds at the longest length and beta 0.05, where TRL runs too, and one seed elsewhere."""
+    """One seed for each point. TRL runs at the longest length and beta 0.05."""
     import tetherlm
     from benchmarks.kl_ngram import BETAS, LENGTHS, Task, tune
 
@@ -91,17 +91,11 @@ def ngram(folder, text):
         task, points = Task(model, length), {"k1-reward": [], "k3-ratio-loss": [], "trl": []}
         for beta in BETAS:
             is_main = (length, beta) == (LENGTHS[-1], 0.05)
-            cells = {"optimum": [kept(folder, f"ngram-optimum-{length}-{beta}", task.optimum, beta)]}
+            cells = [kept(folder, f"ngram-optimum-{length}-{beta}", task.optimum, beta)]
             for kl in list(points)[: 3 if is_main else 2]:
-                seeds = SEEDS if is_main and kl != "trl" else SEEDS[:1]
-                cells[kl] = [
-                    kept(folder, f"ngram-{kl}-{length}-{beta}-{one}", tune, task, kl, beta, one)
-                    for one in seeds
-                ]
-                points[kl] += cells[kl]
-            values = [
-                over_seeds((run["reward"] - beta * run["kl"] for run in runs), 3) for runs in cells.values()
-            ]
+                cells.append(kept(folder, f"ngram-{kl}-{length}-{beta}-0", tune, task, kl, beta, 0))
+                points[kl].append(cells[-1])
+            values = [f"{run['reward'] - beta * run['kl']:.3f}" for run in cells]
             rows.append([str(length), str(beta), *values, *[""] * (not is_main)])
         betas = [0.028 * 1.13**power for power in range(14)]
         frontier = [kept(folder, f"ngram-optimum-{length}-{beta:.4f}", task.optimum, beta) for beta in betas]

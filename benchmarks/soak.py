@@ -78,12 +78,12 @@ def watch_ragged_prompts(inputs, steps, onednn):
     logging.getLogger("tetherlm").setLevel(logging.ERROR)
     linear._PREFERS_ONEDNN |= onednn
     chance, peaks = random.Random(0), []
-    prompts = ["".join(chance.choices("abcdefgh ", k=chance.randint(50, 1500))) for _ in range(2 * steps)]
+    prompts = ["".join(chance.choices("abcdefgh ", k=chance.randint(50, 1500))) for _ in range(steps)]
     tune(
         inputs / "ragged-model",
         inputs / f"ragged-{onednn}",
         prompts=prompts,
-        prompts_per_step=2,
+        prompts_per_step=1,
         max_completion_length=16,
         max_steps=steps,
         learning_rate=1e-6,

@@ -61,6 +61,17 @@ _NAMES = {
         "",
         "Data streams, shuffled, with all its columns.",
     ),
+    "processing_class": ("", "A model's own tokenizer is used. With a loaded model, pass tokenizer=."),
+    "use_bias_correction_kl": ("kl", "True is 'k3-ratio-loss', and False is 'k3-loss'."),
+    "formatting_func": ("prompt_template", ""),
+    "args": ("", "Pass each setting as a keyword of its own."),
+    "callbacks": ("", "Pass callback=, one function of a step's metrics."),
+    "lora_task_type|ddp_.*|local_rank": ("", "That is set for you."),
+    "delta|sapo_.*|vespo_.*|top_entropy_quantile|entropy_coef|off_policy_mask_threshold|rollout_func|"
+    "num_generations_eval|multi_objective_aggregation": (
+        "",
+        "Only TRL has it: see the drop-in, tetherlm.trl.",
+    ),
     "push_to_hub|hub_.*": ("", "Upload the run's model/ with `hf upload`."),
 }
 

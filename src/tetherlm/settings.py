@@ -136,7 +136,7 @@ class Settings(BaseModel):
     def _no_truth_value_for_a_number(cls, value: object, info: ValidationInfo) -> object:
         annotation = cls.model_fields[str(info.field_name)].annotation
         has_truth_value = any(
-            isinstance(one, bool) for one in (value if isinstance(value, list) else [value])
+            isinstance(one, bool) for one in (value if isinstance(value, list | tuple) else [value])
         )
         if has_truth_value and re.search(r"\b(int|float)\b", str(annotation)):
             raise ValueError("give a number")

@@ -3,12 +3,13 @@ import sqlite3
 
 import pytest
 
-from tests.episodes.scripted import call, play
+from tests.episodes.scripted import call, inserted_text, play
 from tests.scenarios import record
 from tests.tiny import byte_tokenizer
 from tests.tuning import logged
 from tetherlm.cli.main import main
 from tetherlm.errors import InputError, RewardError
+from tetherlm.models.tokenizing import Tokenizing
 
 QWEN = byte_tokenizer("qwen2_5")
 
@@ -182,3 +183,45 @@ def test_specs_from_one_file_share_it_and_a_change_is_refused_until_allowed(tiny
     assert main([*command, "--max-steps", "2"]) == 2
     assert "content of tools changed" in capsys.readouterr().err
     assert main([*command, "--max-steps", "2", "--allow-changed-reward"]) == 0
+
+
+def test_the_last_turn_is_heard_but_not_answered_and_half_a_character_is_escaped(tmp_path):
+    class Game:
+        def reset(self):
+            self.heard = []
+
+        def user_reply(self, message):
+            self.heard.append(message)
+            return "no\udc80"
+
+        def get_reward(self):
+            return float(self.heard == ["a", "b"])
+
+    sample, _ = play(tmp_path, ["a", "b"], environment_factory=Game, max_tool_calling_iterations=1)
+    assert [message["content"] for message in sample["messages"]] == ["a", "no\\udc80", "b"]
+    assert sample["rewards"]["Game"] == 1 and sample["finished"]
+
+
+def test_a_huge_reply_is_cut_off_without_being_tokenized_whole(tmp_path, monkeypatch):
+    lengths, encode = [], Tokenizing.encode
+    monkeypatch.setattr(
+        Tokenizing,
+        "encode",
+        lambda self, texts, *rest: lengths.extend(map(len, texts)) or encode(self, texts, *rest),
+    )
+    wordy = type("Wordy", (), {"reset": lambda _: None, "user_reply": lambda *_: "ab " * 10**6})
+    sample, _ = play(tmp_path, ["a"], environment_factory=wordy)
+    assert not sample["finished"] and max(lengths) < 10**6
+
+
+def test_the_system_message_decides_how_later_turns_open(tmp_path):
+    tokenizer = byte_tokenizer("qwen2_5")
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.role }}:{{ m.content }}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}assistant:"
+        "{{ 'brief:' if messages[0].content == '/no_think' }}{% endif %}"
+    )
+    talker = type("Talker", (), {"reset": lambda _: None, "user_reply": lambda *_: "on"})
+    options = {"environment_factory": talker, "max_tool_calling_iterations": 1, "system_prompt": "/no_think"}
+    sample, _ = play(tmp_path, ["a", "b"], tokenizer, **options)
+    assert inserted_text(sample, tokenizer) == "user:on<|im_end|>assistant:brief:"

@@ -68,6 +68,7 @@ def test_a_run_never_replaces_what_it_reads(tiny_folder, tmp_path):
     run = tune(tiny_folder, tmp_path / "run", max_steps=1, eval_prompts=PROMPTS[:1], eval_steps=1).output_dir
     adapter = tune(run / "model", tmp_path / "adapter", max_steps=1, lora_r=2).model_dir
     (tmp_path / "link").symlink_to(run / "best")
+    (run / "model" / "mine.py").write_text("def mine(completions):\n    return [0] * len(completions)\n")
     before = load_file(run / "model" / "model.safetensors")
     loaded = {
         "model": AutoModelForCausalLM.from_pretrained(run / "model"),
@@ -82,6 +83,7 @@ def test_a_run_never_replaces_what_it_reads(tiny_folder, tmp_path):
         {"model": tiny_folder, "reference": run},
         {"model": tiny_folder, "reference": adapter},
         {"model": tiny_folder, "prompts": run / "samples.jsonl"},
+        {"model": tiny_folder, "reward": f"{run}/model/mine.py:mine"},
     ):
         with pytest.raises(InputError, match="The run would replace"):
             tune(output_dir=run, overwrite=True, **options)
@@ -102,3 +104,31 @@ def test_a_resume_is_refused_by_the_name_of_what_changed(file, change, named, tm
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     with pytest.raises(InputError, match=named):
         tune(path.parent, tmp_path / "run", max_steps=2)
+
+
+def test_a_changed_config_of_a_base_or_a_reference_is_refused(tiny_folder, tmp_path):
+    config = Path(save_tiny(tmp_path / "other"), "config.json")
+    adapter = tune(config.parent, tmp_path / "adapter", max_steps=1, lora_r=2).model_dir
+    tune(tiny_folder, tmp_path / "run", max_steps=1, reference=config.parent)
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"rms_norm_eps": 0.5}))
+    with pytest.raises(InputError, match="are not those that the adapter"):
+        tetherlm.generate(adapter, "a")
+    with pytest.raises(InputError, match="the reference's rms_norm_eps"):
+        tune(tiny_folder, tmp_path / "run", max_steps=2, reference=config.parent)
+
+
+def test_a_checkpoint_that_would_lose_a_loaded_models_new_rows_only_resumes(tiny_folder, tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(tiny_folder)
+    model.resize_token_embeddings(model.config.vocab_size + 8, mean_resizing=False)
+    tune(model, tmp_path, tokenizer=AutoTokenizer.from_pretrained(tiny_folder), max_steps=1, lora_r=2)
+    with pytest.raises(InputError, match="can only resume"):
+        tetherlm.generate(tmp_path / "checkpoints" / "step-00000001", "a")
+
+
+def test_the_best_model_is_chosen_anew_after_a_reward_is_repaired(tiny_folder, tmp_path):
+    options = {"eval_prompts": PROMPTS[:1], "eval_steps": 1, "allow_changed_reward": True}
+    tune(tiny_folder, tmp_path, reward=lambda completions: [100] * len(completions), max_steps=1, **options)
+    repaired = tune(
+        tiny_folder, tmp_path, reward=lambda completions: [1] * len(completions), max_steps=2, **options
+    )
+    assert repaired.best["step"] == 2

@@ -207,3 +207,10 @@ def test_verls_parquet_needs_no_flags(public_data):
     for prompt, original in zip(prompts, originals, strict=True):
         assert prompt.prompt[0]["content"].startswith(original["question"])
         assert prompt.columns["answer"] == original["answer"].split("#### ")[1].replace(",", "")
+
+
+@pytest.mark.parametrize("name", ["story", "reference"])
+def test_unseen_text_that_first_comes_in_a_late_row_gets_one_warning(name, caplog):
+    rows = [{"question": "How many?", "answer": "4", name: text} for text in ["", "Ann has four pears."]]
+    load([rows[0]] * 600 + [rows[1]] * 600).close()
+    assert caplog.text.count(f"The model will not see column '{name}'") == 1

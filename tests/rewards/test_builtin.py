@@ -75,6 +75,7 @@ def test_any_completion_gets_0_or_1(text):
         (r"\boxed{- 5}", -5),
         (r"\boxed{x = \frac{1}{2} = 0.5}", 0.5),
         (r"Put it in \boxed{}: \boxed{3}, no, \boxed{7} after 2 tries. \boxed{1", 7),
+        (r"$-\,5$", -5),
         ("2 plus 2 is 4", 4),
         ("She has 3 bags of 4, so she pays $12/week.", 12),
     ],
@@ -85,8 +86,20 @@ def test_number_reads_a_form_alike_in_a_completion_and_in_an_answer(text, number
 
 
 NOT_ONE_NUMBER = [r"3\sqrt{2}", "(1,5)", "3,5", "1.234,5", "0,125", "1,2345", "2^3", r"\frac{\pi}{2}", "52_8"]
-NOT_ONE_NUMBER += [r"2\pi", "3:45", "1/2/3"]
-NOT_ONE_IF_ALONE = ["2k", "6+9i", "1, 2", "3 or 5", "x < 5", "x+y=5", "x=2, y=3", "(12,102)", "5!"]
+NOT_ONE_NUMBER += [r"2\pi", "3:45", "1/2/3", "2pi", r"0.\overline{3}"]
+NOT_ONE_IF_ALONE = [
+    "2k",
+    "6+9i",
+    "1, 2",
+    "3 or 5",
+    "x < 5",
+    "x >= 5",
+    "x != 5",
+    "x+y=5",
+    "x=2, y=3",
+    "(12,102)",
+    "5!",
+]
 
 
 @pytest.mark.parametrize("answer", NOT_ONE_NUMBER + NOT_ONE_IF_ALONE)

@@ -1,7 +1,7 @@
 """Dividing a model's weights among the processes, with torch's FSDP2."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +22,9 @@ class Root(nn.Module):
         self.module = module
 
     def forward(self, work: Callable[[], T]) -> T:
-        return work()
+        result = work()
+        # FSDP2 warns of a view, whose hook an in-place change would drop.
+        return cast(T, result.clone()) if isinstance(result, Tensor) else result
 
 
 def shard(

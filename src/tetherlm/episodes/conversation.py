@@ -28,6 +28,8 @@ class Conversation:
     ask: Ask
     counterpart: Counterpart
     live: LiveEpisode
+    # The prompt's system message, if it has one.
+    system: Messages
     messages: Messages = field(default_factory=list)
     _last_turn: list[int] = field(default_factory=list)
     _rounds: int = 0
@@ -42,18 +44,27 @@ class Conversation:
         self.messages.append(
             self._parsed() or {"role": "assistant", "content": self._text(rules.skips_special_tokens)}
         )
-        may_go_on = rules.turns is not None and live.stop == "end" and self._rounds != rules.most_rounds
-        return may_go_on and self.counterpart.responds_to(self.messages[-1])
+        # The last turn's calls are not run. But `user_reply` still hears it, since a game may be won there.
+        may_call = self._rounds != rules.most_rounds or not self.messages[-1].get("tool_calls")
+        is_heard = rules.turns is not None and live.stop == "end" and may_call
+        return is_heard and self.counterpart.responds_to(self.messages[-1])
 
     def take_response(self, response: Response) -> list[int]:
         """The tokens to insert. There are none if the episode ends here."""
+        if self._rounds == self.rules.most_rounds:
+            return []
         self._rounds += 1
         self._calls += sum(message["role"] == "tool" for message in response.messages)
         self._errors += response.errors
         if not response.messages:
             return []
         assert self.rules.turns
-        ids = self.rules.turns.inserted(response.messages, self.ask.location)
+        # Tokenizing the whole of a huge result could take more memory than training does.
+        text = "".join(message["content"] for message in response.messages)
+        if self.rules.tokenizing.surely_exceeds(text, self.live.tokens_left):
+            self._is_cut_off = True
+            return []
+        ids = self.rules.turns.inserted(response.messages, self.ask.location, self.system)
         self._is_cut_off = len(ids) >= self.live.tokens_left
         if len(ids) > self.live.tokens_left:
             return []

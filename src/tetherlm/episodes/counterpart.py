@@ -102,7 +102,7 @@ class Counterpart:
             raise RewardError(
                 f"{name} returned a {type(text).__name__} for {self._row.location}. Return text, or None."
             )
-        return text
+        return text and _in_whole_characters(text)
 
     def _required(self, name: str, function: Function) -> object:
         """Unlike a tool's failure, which the model is told of, this one stops the run."""
@@ -125,9 +125,9 @@ def _run(worker: Worker, function: Function | None, call: Mapping[str, Any]) -> 
         content, failed = str(worker.call(partial(function, **deepcopy(call["arguments"])))), False
     except USER_ERRORS as error:
         content, failed = str({"error": str(error)}), True
-    # Half a character, as from a cut output, could not be tokenized.
-    return {
-        "role": "tool",
-        "name": call["name"],
-        "content": content.encode(errors="backslashreplace").decode(),
-    }, failed
+    return {"role": "tool", "name": call["name"], "content": _in_whole_characters(content)}, failed
+
+
+def _in_whole_characters(text: str) -> str:
+    """Half a character, as from a cut output, could not be tokenized."""
+    return text.encode(errors="backslashreplace").decode()

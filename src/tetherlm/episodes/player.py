@@ -76,12 +76,18 @@ class Player:
         encoded = self._encode(asks)
         engine = self._engine(encoded, round)
         lives = map(engine.start, encoded, keys)
-        conversations = list(map(partial(Conversation, self.rules), asks, counterparts, lives))
+        conversations = list(
+            map(partial(Conversation, self.rules), asks, counterparts, lives, map(self._system_of, asks))
+        )
         waited = _take_turns(engine, conversations)
         environments = [one.environment for one in counterparts] if self.asker.toolkit.factories else None
         return Played(
             [one.played() for one in conversations], [ask.prompt for ask in asks], environments, waited
         )
+
+    def _system_of(self, ask: Ask) -> Messages:
+        messages = self.asker.encoder.as_messages(ask) if self.rules.turns else None
+        return [first for first in (messages or [])[:1] if first["role"] == "system"]
 
     def _encode(self, asks: list[Ask]) -> list[Ids]:
         """A prompt that its group shares is encoded once."""
@@ -92,7 +98,10 @@ class Player:
         encoded: list[Ids] = []
         for index, ask in enumerate(asks):
             if index in distinct and (problem := self.limits.problem(distinct[index])):
-                raise InputError(f"{ask.location}: with what the environment added, {problem}")
+                raise InputError(
+                    f"{ask.location}: with what the environment added, {problem} Such a prompt cannot be "
+                    "skipped, so make reset() return less."
+                )
             encoded.append(tuple(distinct[index]) if index in distinct else encoded[-1])
         return encoded
 

@@ -45,6 +45,10 @@ def grpo(
         _check_reporting(settings, callback)
         code = UserCode.load(settings, settings.advantage_function)
         _require_reward(code, settings.reference)
+        if settings.dynamic_sampling and not code.judge.names:
+            raise InputError(
+                "With no reward every group ties, so dynamic_sampling would replace all. Drop it."
+            )
         progress("Starting")
         from tetherlm.jobs.grpo.start import train_grpo
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from tetherlm.distributed.devices import choose_dtype
 from tetherlm.errors import InputError
+from tetherlm.jobs.process import returning_freed_memory
 from tetherlm.jobs.sources import stored_start
 from tetherlm.memory.fixed import Machine
 from tetherlm.memory.forecast import Tuning, fixes_for, forecast, refuse_what_cannot_fit
@@ -58,7 +59,9 @@ def open_for_use(
 ) -> LanguageModel:
     machine = Machine(device.type, choose_dtype(options.dtype, device))
     _refuse_from_shapes(source, Tuning(None), workload, machine, device, getattr(options, "memory", None))
-    return routed(stack, load_for_use(source, machine.dtype, device), longest, compiling)
+    with returning_freed_memory():
+        module = load_for_use(source, machine.dtype, device)
+    return routed(stack, module, longest, compiling)
 
 
 def open_for_training(
@@ -71,6 +74,8 @@ def open_for_training(
         log.info("--shard divides the model among the processes that torchrun starts, and there is only one.")
     if shards and isinstance(source.origin, Given):
         log.info("With shard, the loaded model is left as it is. The tuned one is in the run's folder.")
+    if shards:
+        run.stack.enter_context(returning_freed_memory())
     machine = Machine(device.type, choose_dtype(options.dtype, device), run.world.size, shards)
     lora = Lora(options.lora_r, options.lora_alpha, options.lora_target_modules, options.seed)
     tuning = Tuning(source.origin.adapter_rank or lora.rank, lora.targets, options.load_in_4bit)
@@ -82,7 +87,8 @@ def open_for_training(
     how = Loading(
         machine.dtype, device, options.load_in_4bit, False, not (options.dry_run or shards), first_release
     )
-    loaded = load_for_training(source, how, lora, shards)
+    with returning_freed_memory():
+        loaded = load_for_training(source, how, lora, shards)
     # A new model's weights follow from its settings, but differ by rounding between processors.
     is_new = isinstance(source.origin, Random)
     run.require_same(model_fingerprint="ngram" if is_new else loaded.fingerprint)

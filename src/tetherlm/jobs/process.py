@@ -16,6 +16,9 @@ _CACHE_CAPACITIES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "16", "LRU_CACHE_CAPACIT
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # Left to itself, glibc ends up with this threshold for mapping, and twice it for trimming.
 _LARGEST_FROM_HEAP = 2**25
+_LARGEST_WHEN_RETURNING = 2**17
+# glibc cannot be asked for its threshold, so nested changes are remembered here.
+_thresholds = [_LARGEST_FROM_HEAP]
 _SECONDS_BETWEEN_LOOKS, _CROWDING_CORES = 0.5, 0.25
 
 
@@ -34,10 +37,30 @@ def tuned_process() -> Iterator[None]:
 
 
 @contextmanager
+def returning_freed_memory() -> Iterator[None]:
+    """For work that would fill the heap with holes: quantising weights, and gathering sharded ones."""
+    if not (libc := _tunable_glibc()):
+        yield
+        return
+    _thresholds.append(_LARGEST_WHEN_RETURNING)
+    libc.mallopt(_M_MMAP_THRESHOLD, _thresholds[-1])
+    try:
+        yield
+    finally:
+        _thresholds.pop()
+        libc.mallopt(_M_MMAP_THRESHOLD, _thresholds[-1])
+
+
+def _tunable_glibc() -> ctypes.CDLL | None:
+    libc = ctypes.CDLL(None)
+    is_ours = hasattr(libc, "malloc_trim") and not any(name.startswith("MALLOC_") for name in os.environ)
+    return libc if is_ours else None
+
+
+@contextmanager
 def _keeping_freed_memory() -> Iterator[None]:
     """glibc would give a step's memory back to the system, and the next step would fault it in again."""
-    libc = ctypes.CDLL(None)
-    if not hasattr(libc, "malloc_trim") or any(name.startswith("MALLOC_") for name in os.environ):
+    if not (libc := _tunable_glibc()):
         yield
         return
     libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_FROM_HEAP)

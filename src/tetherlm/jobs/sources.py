@@ -12,7 +12,7 @@ from transformers import AutoConfig, PreTrainedTokenizerBase
 from tetherlm.errors import InputError
 from tetherlm.files import expand_home
 from tetherlm.models.adapters import Lora, without_peft
-from tetherlm.models.origins import Checkpointed, Loading, Origin, Random, Stored
+from tetherlm.models.origins import Checkpointed, Given, Loading, Origin, Random, Stored
 from tetherlm.models.repository import Repository, is_missing_folder
 from tetherlm.models.source import ModelSource
 from tetherlm.runs import checkpoints, record
@@ -38,10 +38,15 @@ def reference_source(
     found = ModelSource(located(reference, trust_remote_code), tokenizer, trust_remote_code)
     # A family's larger models may pad their tables further. A loaded one has no tokenizer to show it.
     fits = found.vocab_size == source.vocab_size or (found.vocab_size > source.vocab_size and not tokenizer)
-    if not fits or found.tokenizer.get_vocab() != source.tokenizer.get_vocab():
+    if found.tokenizer.get_vocab() != source.tokenizer.get_vocab() or (tokenizer and not fits):
         raise InputError(
             f"The reference {found.name!r} has another vocabulary than the model, so no KL joins them. "
             "Give a model with the same tokenizer."
+        )
+    if not fits:
+        raise InputError(
+            f"The reference {found.name!r} has {found.vocab_size:,} embeddings, and the model "
+            f"can sample {source.vocab_size:,}. Resize them to that, and save it again."
         )
     if found.limit and longest > found.limit:
         raise InputError(
@@ -85,11 +90,15 @@ def stored_start(source: ModelSource, module: nn.Module, lora: Lora, how: Loadin
     named = origin.name if is_named and not is_whole else None
     return {
         "model": named,
+        # What the caller did to the frozen weights in memory is in no file.
+        "only_resumes": isinstance(origin, Given)
+        and not is_whole
+        and (origin.adapter_rank is not None or origin.is_resized),
         "fingerprint": origin.base_fingerprint if named else None,
         "lora_r": lora.rank,
         "lora_alpha": lora.alpha,
         "lora_target_modules": lora.targets,
-        "load_in_4bit": how.four_bit,
+        "load_in_4bit": how.four_bit or origin.four_bit,
         "first_release": how.first_release,
     }
 
@@ -100,6 +109,11 @@ def _checkpointed(folder: Path, trust: bool) -> Origin:
         start = json.loads((folder / START).read_bytes())
     else:
         start, side_files = _start_of_version_1(folder)
+    if start.get("only_resumes"):
+        raise InputError(
+            f"{folder} started from a loaded model that had an adapter or was resized, so it can only resume "
+            "its run. Use the run's model/ or best/."
+        )
     lora = Lora(start["lora_r"], start["lora_alpha"], start["lora_target_modules"])
     how = Loading(None, four_bit=start.get("load_in_4bit", False), first_release=start["first_release"])
     origin: Origin

@@ -35,6 +35,7 @@ if TYPE_CHECKING:  # FSDP2 is slow to import.
 # Fingerprints of their content stand in for these, so that files may move.
 _COMPARED_BY_CONTENT = ("model", "reference", "prompts", "examples", "corpus", "reward", "chat_template_path")
 _READ_FROM_DISK = (*_COMPARED_BY_CONTENT, "eval_prompts", "eval_examples", "tokenizer")
+_SPECS = ("reward", "tools", "environment_factory", "advantage_function")
 _MOST_PROMPTS_SHOWN = 100
 
 
@@ -43,14 +44,23 @@ def opened_run(
     kind: Kind, settings: RunOptions, source: ModelSource | None, progress: Progress
 ) -> Iterator[Run]:
     for name, value in settings:
-        if name in _READ_FROM_DISK and isinstance(value, str):
-            refuse_to_replace(settings, [value], f"which is its {flag(name)}")
+        refuse_to_replace(settings, _paths_in(name, value), f"which is its {flag(name)}")
     if source:
         refuse_to_replace(settings, source.folders, "the model that it starts from")
     with open_run(
         kind, settings.output_dir, settings.device, settings.overwrite, settings.dry_run, progress
     ) as run:
         yield run
+
+
+def _paths_in(name: str, value: object) -> list[str]:
+    """What in a setting may name a file. A list of prompts or examples holds texts, not names."""
+    if name not in (*_READ_FROM_DISK, *_SPECS):
+        return []
+    is_several = isinstance(value, list | tuple) and name in ("corpus", *_SPECS)
+    values = value if isinstance(value, list | tuple) and is_several else [value]
+    paths = [str(one) for one in values if isinstance(one, str | os.PathLike)]
+    return [part for path in paths for part in path.split(":") if part] if name in _SPECS else paths
 
 
 def refuse_to_replace(settings: RunOptions, inputs: Sequence[str], role: str) -> None:

@@ -19,6 +19,9 @@ from tetherlm.models.adapters import Lora, add_lora
 from tetherlm.models.repository import Repository
 from tetherlm.models.saving import no_progress_bars
 
+# These say how a model was saved or is run, not what it computes.
+_INCIDENTAL_CONFIG = ("transformers_version", "architectures", "dtype", "use_cache", "auto_map")
+
 
 class Loading(NamedTuple):
     """With no `dtype`, weights keep the type that they are stored in."""
@@ -51,11 +54,21 @@ class Origin:
 
     @property
     def base_fingerprint(self) -> str | None:
-        """Of the files of the weights under any adapter, if it was loaded from files."""
+        """Of the config and the weights under any adapter, if it was loaded from files."""
         return None
 
     def config_fields(self) -> dict[str, Any]:
         return json.loads(self.config.to_json_string())
+
+    def deciding_fields(self) -> dict[str, Any]:
+        """What decides the text model's outputs, beside its weights."""
+        config = self.config_fields()
+        config |= config.pop("text_config", None) or {}
+        return {
+            name: value
+            for name, value in config.items()
+            if not (name.startswith("_") or name.endswith("_config")) and name not in _INCIDENTAL_CONFIG
+        }
 
     @cached_property
     def generation_config(self) -> GenerationConfig:
@@ -89,7 +102,10 @@ class Stored(Origin):
 
     @cached_property
     def base_fingerprint(self) -> str:
-        return self._base.fingerprint()
+        return self._base.fingerprint(json.dumps(super().deciding_fields(), sort_keys=True))
+
+    def deciding_fields(self) -> dict[str, Any]:
+        return super().deciding_fields() | (self._adapter.scaling if self._adapter else {})
 
     def config_fields(self) -> dict[str, Any]:
         """As written, since each version of transformers fills in other defaults."""
@@ -134,6 +150,8 @@ class Given(Origin):
         self.places = (Repository(self.name),) if self.config.name_or_path else ()
         if hasattr(module, "peft_config"):
             self.adapter_rank = getattr(next(iter(module.peft_config.values()), None), "r", 0)
+        # Other kinds than NF4 could not be made again from the base's files.
+        self.four_bit = any(getattr(weight, "quant_type", None) == "nf4" for weight in module.parameters())
 
     @cached_property
     def is_resized(self) -> bool:  # type: ignore[override]

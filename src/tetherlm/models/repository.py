@@ -61,8 +61,8 @@ class Repository:
             names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
         return list(filter(None, map(self.file, names)))
 
-    def fingerprint(self) -> str:
-        digest = xxhash.xxh3_128()
+    def fingerprint(self, config: str) -> str:
+        digest = xxhash.xxh3_128(config.encode())
         for path in self.weight_files():
             with path.open("rb") as file:
                 hashlib.file_digest(file, lambda: digest)  # type: ignore[arg-type, return-value]

@@ -11,15 +11,13 @@ from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from tetherlm.errors import InputError
 from tetherlm.models import architecture, quantising
-from tetherlm.models.origins import Given, Loading, Origin, Stored
+from tetherlm.models.origins import Checkpointed, Given, Loading, Origin, Stored
 from tetherlm.models.repository import Repository
 from tetherlm.models.saving import SideFiles
 from tetherlm.models.stored_adapter import BASE_NOTE
 from tetherlm.models.template import ChatTemplate, read_template
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
-# These say how a model was saved or is run, not what it computes.
-_INCIDENTAL_CONFIG = ("transformers_version", "architectures", "dtype", "use_cache", "auto_map")
 
 
 class ModelSource:
@@ -84,8 +82,9 @@ class ModelSource:
         if adapter:
             note = {"fingerprint": origin.base_fingerprint, "load_in_4bit": four_bit or origin.four_bit}
             copied[BASE_NOTE] = json.dumps(note, indent=2).encode()
-        has_plain_weights = isinstance(origin, Stored) and not quantising.stored_method(self.config)
-        weight_files = origin.places[-1].weight_files() if has_plain_weights and not adapter else []
+        start = origin.start if isinstance(origin, Checkpointed) else origin
+        has_plain_weights = isinstance(start, Stored) and not quantising.stored_method(self.config)
+        weight_files = start.places[-1].weight_files() if has_plain_weights and not adapter else []
         return SideFiles(self.tokenizer, generation, copied, weight_files, adapter and origin.is_resized)
 
     def load(self, dtype: torch.dtype | None, **how: object) -> PreTrainedModel:
@@ -112,15 +111,14 @@ class ModelSource:
                 digest.update(piece.to("cpu", torch.bfloat16).view(torch.int16).numpy().data)
         return digest.hexdigest()
 
-    def identity(self) -> dict[str, object]:
+    def identity(self, role: str = "model") -> dict[str, object]:
         """All else that decides what the model computes, by name."""
-        config = self.origin.config_fields()
-        config |= config.pop("text_config", None) or {}
-        named = {
-            f"the model's {name}": value
-            for name, value in config.items()
-            if not (name.startswith("_") or name.endswith("_config")) and name not in _INCIDENTAL_CONFIG
+        named: dict[str, object] = {
+            f"the {role}'s {name}": value for name, value in self.origin.deciding_fields().items()
         }
+        if role != "model":  # Only the model's own tokenizer is used.
+            return named
+        named["the special tokens that the tokenizer adds"] = self.tokenizer.encode("")
         backend = getattr(self.tokenizer, "backend_tokenizer", None)
         for part in ("normalizer", "pre_tokenizer") if backend else ():
             step = getattr(backend, part)

@@ -29,6 +29,7 @@ class StoredAdapter:
             self._base_fingerprint: str | None = note.get("fingerprint")
             self.needs_four_bits, self.rank = bool(note.get("load_in_4bit")), int(config.get("r") or 0)
             base = config.get("base_model_name_or_path")
+            self.scaling = {name: config.get(name) for name in ("lora_alpha", "use_rslora", "alpha_pattern")}
         self._fix = f"Set base_model_name_or_path in {config_file} to where that model is."
         if not base or is_missing_folder(base):
             problem = f"was made for {base!r}, but there is no such folder" if base else "names no base model"
@@ -47,8 +48,9 @@ class StoredAdapter:
     def refuse_changed_base(self, fingerprint: Callable[[], str]) -> None:
         if self._base_fingerprint and self._base_fingerprint != fingerprint():
             raise InputError(
-                f"The weights in {self.base.name!r} are not those that the adapter {self.repository.name!r} "
-                f"was trained on. {self._fix} To use it on other weights, delete its {BASE_NOTE}."
+                f"The weights or config in {self.base.name!r} are not those that the adapter "
+                f"{self.repository.name!r} was trained on. {self._fix} To use it on another base, delete its "
+                f"{BASE_NOTE}."
             )
 
     def load_onto(self, base: PreTrainedModel) -> PreTrainedModel:

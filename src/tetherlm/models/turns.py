@@ -69,20 +69,29 @@ class Turns:
         ending = self._tokenizing.tokenizer.decode(ids[-1:]) if ids[-1] in self._end_ids else ""
         return parsed | {"content": (parsed.get("content") or "").removesuffix(ending)}
 
-    def inserted(self, messages: Messages, location: str) -> list[int]:
-        """What follows a turn's end token: these tool results or this reply, and the next turn's opening."""
-        # With the end token, so that what follows is tokenized as it is in the middle of a text.
-        return self._tokenizing.encode([self._from_end_token(messages, location)])[0][1:]
+    def inserted(self, messages: Messages, location: str, system: Messages) -> list[int]:
+        """What follows a turn's end token: these tool results or this reply, and the next turn's opening.
 
-    def _from_end_token(self, messages: Messages, location: str) -> str:
+        The `system` message can change that opening, as SmolLM3's /no_think does.
+        """
+        # With the end token, so that what follows is tokenized as it is in the middle of a text.
+        return self._tokenizing.encode([self._from_end_token(messages, location, system)])[0][1:]
+
+    def _from_end_token(self, messages: Messages, location: str, system: Sequence[Message] = ()) -> str:
         is_result = messages[0]["role"] == "tool"
         turn = _calling(messages[0]["name"]) if is_result and self._renders_calls else _saying()
-        text = self._after_question([turn, *messages], location)
+        text = self._after_question([turn, *messages], location, system=system)
         found = re.search(f"{PLACEHOLDER}.*?({self._ends})", text, re.DOTALL)
         return text[found.start(1) :] if found else ""
 
-    def _after_question(self, messages: Messages, location: str = "A trial", for_reply: bool = True) -> str:
-        conversation = [{"role": "user", "content": "a_trial_question"}, *messages]
+    def _after_question(
+        self,
+        messages: Messages,
+        location: str = "A trial",
+        for_reply: bool = True,
+        system: Sequence[Message] = (),
+    ) -> str:
+        conversation = [*system, {"role": "user", "content": "a_trial_question"}, *messages]
         has_calls = any(one["role"] == "tool" or "tool_calls" in one for one in messages)
         text = self._template.render(conversation, location, _SCHEMAS * has_calls, for_reply)
         return text.partition("a_trial_question")[2]

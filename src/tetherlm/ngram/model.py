@@ -59,10 +59,6 @@ class NgramModel(PreTrainedModel, GenerationMixin):
         embedded = self.embed_tokens(windows.masked_fill(earlier_document, end)).flatten(-2)
         return self.up(embedded).relu()
 
-    def last_window(self, ids: list[int]) -> list[int]:
-        """All that the next token depends on."""
-        return ([self.config.eos_token_id] * self.config.context + ids)[-self.config.context :]
-
     def forward(
         self,
         input_ids: Tensor,

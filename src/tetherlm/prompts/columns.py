@@ -30,7 +30,7 @@ class Columns:
     """The choice of columns, made once from the first records and then applied to each."""
 
     answer_names: Sequence[Sequence[str]] = ANSWER_NAMES
-    noun = "prompts"
+    noun, learns_answer = "prompts", False
 
     def __init__(
         self, located: Sequence[tuple[str, Record]], options: ColumnOptions, may_be_empty: bool = False
@@ -62,8 +62,16 @@ class Columns:
             and any(reply.get("tool_calls") for reply in self._replies)
         ):
             logger.warning("A final assistant turn calls tools. Only its text becomes the answer.")
+        self._filled: set[str] = set()
+        self._warned: set[Column] = set()
+        self.look_for_unseen_text(located)
+
+    def look_for_unseen_text(self, located: Sequence[tuple[str, Record]]) -> None:
+        """Only in a batch that is the first to fill some column, since looking is slow."""
+        filled = {name for _, record in located for name, value in record.items() if value}
         # An environment is given every column, and decides what the model sees.
-        if not self._template and not may_be_empty:
+        if not (filled <= self._filled or self._template or self._may_be_empty):
+            self._filled |= filled
             self._warn_of_unseen_text(located)
 
     def describe(self, has_answers: bool) -> str:
@@ -158,7 +166,10 @@ class Columns:
                             "if their replies should not count as answers.",
                             shown(label),
                         )
-        return self._usual(self.answer_names, "answer", taken)
+        # What a template shows cannot also be the reply to learn: that would teach copying.
+        return self._usual(
+            self.answer_names, "answer", [*taken, *(in_template if self.learns_answer else ())]
+        )
 
     def _usual(self, groups: Iterable[Sequence[str]], role: str, taken: Collection[Column]) -> Column:
         for names in groups:
@@ -196,8 +207,9 @@ class Columns:
             rows.append(Row(record, prompt, str(columns.get("answer") or "").strip()))
         seen = [column for column in (self._prompt, self._input) if column]
         unseen = unseen_text(rows, used=[*seen, *filter(None, [self._answer])])
-        if not unseen:
+        if unseen.keys() <= self._warned:
             return
+        self._warned |= unseen.keys()
         fields = self._in_order([*seen, *(field for fields in unseen.values() for field in fields)])
         template = "\\n".join(f"{{{name_of(field)}}}" for field in fields)
         logger.warning(

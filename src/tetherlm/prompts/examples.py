@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tetherlm.errors import InputError
 from tetherlm.prompts.columns import Columns, final_reply
 from tetherlm.prompts.lookup import MISSING, as_text, name_of, shown, value_at
-from tetherlm.readers.messages import Message, messages_in_text, read_messages
+from tetherlm.readers.messages import Message, messages_in_text, read_messages, role_of
 from tetherlm.readers.names import ANSWER_NAMES, REPLY_NAMES, fold
 from tetherlm.readers.records import Record
 from tetherlm.settings import ColumnOptions
@@ -16,7 +16,7 @@ class ExampleColumns(Columns):
 
     # A written-out reply teaches more than a final answer does.
     answer_names = (REPLY_NAMES, ("solution",), *ANSWER_NAMES)
-    noun = "examples"
+    noun, learns_answer = "examples", True
 
     def __init__(
         self, located: Sequence[tuple[str, Record]], options: ColumnOptions, may_be_empty: bool
@@ -40,6 +40,7 @@ class ExampleColumns(Columns):
         if has_answer and not ignores_answer:
             return prompt, kept | {"answer": self._reply(given, location, record)}
         if isinstance(whole, list):
+            _refuse_unweighted_turns(location, value_at(record, self._prompt))
             has_lesson = any(turn["role"] == "assistant" for turn in whole[1:])
         else:
             has_lesson = not self._answer and bool(self._template or fold(name_of(self._prompt)) == "text")
@@ -66,3 +67,14 @@ class ExampleColumns(Columns):
                 "in, or choose another with --answer-column."
             )
         return str(given)
+
+
+def _refuse_unweighted_turns(location: str, turns: object) -> None:
+    """In OpenAI's format, a weight of 0 marks a reply that must not be learned."""
+    if isinstance(turns, list) and any(
+        role_of(turn) == "assistant" and turn.get("weight") == 0 for turn in turns
+    ):
+        raise InputError(
+            f"{location}: an assistant turn has the weight 0, but every assistant turn would be learned. "
+            "To learn only the last reply, put it in a column 'completion' and the rest in 'prompt'."
+        )

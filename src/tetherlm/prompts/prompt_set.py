@@ -149,6 +149,7 @@ class _Loading:
                 Prompt(row, location, *columns.split(location, record))
                 for row, (location, record) in enumerate(batch, rows)
             ]
+            columns.look_for_unseen_text(batch)
             self._give_all_columns(prompts)
             if not rows:
                 logger.info("%s: %s.", self._name, columns.describe("answer" in self.column_names))

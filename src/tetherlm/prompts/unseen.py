@@ -15,6 +15,8 @@ from tetherlm.readers.records import Record
 
 # The first reaches the chat template, and the second chooses an environment.
 _USED_ELSEWHERE = (("tools",), ("environment",))
+# A reference that was not chosen as the answer may well be a passage.
+_ONLY_ANSWERS = ANY_ANSWER_NAME - {"reference"}
 _SENTENCE_WORDS = 4
 _ROWS_A_CATEGORY = 4
 _MOST_INDICES = 6
@@ -63,7 +65,7 @@ def _leaves(value: Any, place: Column, used: set[Column], is_lettered: bool = Fa
 
 def _names_an_answer(name: str) -> bool:
     """By its last word, so that canonical_solution is an answer and answer_choices is not."""
-    return not ANY_ANSWER_NAME.isdisjoint((fold(name), fold(name).rpartition("_")[2]))
+    return not _ONLY_ANSWERS.isdisjoint((fold(name), fold(name).rpartition("_")[2]))
 
 
 def _is_lettered(name: str, fields: Record) -> bool:

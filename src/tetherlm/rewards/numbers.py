@@ -15,7 +15,7 @@ _ARGUMENT = rf"(?: \d | \{{\ *-?{_DECIMAL}\ *\}} )"
 _NUMBER = re.compile(
     rf"""
     # A dash that follows a word or a number is a hyphen or a subtraction, not a sign.
-    (?: (?<![A-Za-z\d)%{_MINUS}]) (?P<minus>[{_MINUS}]) (?:\\?[$£¥\u20a0-\u20c0]\ ?)? )?
+    (?: (?<![A-Za-z\d)%{_MINUS}]) (?P<minus>[{_MINUS}]) (?:\\[,!;])? (?:\\?[$£¥\u20a0-\u20c0]\ ?)? )?
     (?: (?: (?P<whole>\d+) (?: \ *(?=\\[dt]?frac) | \ +(?=\d+/\d) ) )?
         (?: \\[dt]?frac \ * (?P<latex_top>{_ARGUMENT}) \ * (?P<latex_bottom>{_ARGUMENT})
           | (?P<top>{_DECIMAL}) \ ?/\ ? (?P<bottom>{_DECIMAL})
@@ -38,13 +38,14 @@ _POWER_OF_UNIT = re.compile(rf"(?<![\\A-Za-z])({_UNIT}) *\^(?:-?[123]|\{{-?[123]
 
 # On either side of a number, these make it part of something whose value is another.
 _BOUND_BEFORE = re.compile(
-    r"""(?: (?: \^ | [A-Za-z\d}]_ | √ | sqrt(?:\[\d\])? | frac | \\(?:log|ln|sin|cos|tan) | \}\ ?\{ )
+    r"""(?: (?: \^ | [A-Za-z\d}]_ | √ | sqrt(?:\[\d\])? | frac | overline
+              | \\(?:log|ln|sin|cos|tan) | \}\ ?\{ )
             [\ {(]* (?:[\w.]+\ ?[-+*]\ ?)?
           | [\w})]/ | \d[.:] | (?<![\d,])\d+, | \d,\d{3}, | \d\{,\}
         )\Z""",
     re.VERBOSE,
 )
-_BOUND_AFTER = re.compile(r"\ ?(?:\^|√|π|\\sqrt|\\pi\b|/\ ?(?:\\|π|√))|_\{?[^\W_]|\}\ ?\{|,\d")
+_BOUND_AFTER = re.compile(r"\ ?(?:\^|√|π|\\sqrt|\\?pi\b|/\ ?(?:\\|π|√))|_\{?[^\W_]|\}\ ?\{|,\d")
 _CONTEXT = 40
 
 _WORD = re.compile(r"(?<![\\\w])[^\W\d_]{2,}|(?<=\d)[^\W\d_a-zA-Z]{2,}")
@@ -52,7 +53,7 @@ _WORDS_IN_PROSE = 3
 # What may lead up to a result: a phrase that ends in "is", or an equation that starts from a name or a sum.
 _LEAD_IN = re.compile(
     r"""(?: (?: [^\d=,+*/^-]* (?:_\{?\d+\}? | \(\d+\))? \ * | (?:[^A-Za-z,=] | ,\d | \\[a-z]+ | x(?=\ ?\d))* )
-            [=≈] (?: (?:(?!\b(?:or|and)\b)[^,;])* [=≈] )?
+            (?<![<>!]) [=≈] (?: (?:(?!\b(?:or|and)\b)[^,;])* [=≈] )?
           | .* \b(?:is|equals)\b
         )""",
     re.VERBOSE | re.DOTALL,
@@ -94,7 +95,7 @@ def concluding_number(text: str) -> Decimal | None:
         return only_number(text)
     before, after = _sides(match)
     # Only the number's own clause must be free of other mathematics.
-    before = re.split(r"[=≈\n]", _WORD.split(before)[-1])[-1]
+    before = re.split(r"(?<![<>!])=|[≈\n]", _WORD.split(before)[-1])[-1]
     after = _WORD.split(after)[0].partition("\n")[0].rstrip("/-")
     return _value(match) if _stands_alone(before, after) else None
 

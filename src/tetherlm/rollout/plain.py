@@ -23,8 +23,8 @@ class NgramRunner:
 
     def advance(self, running: list[Slot]) -> None:
         ngram, episodes = self._model.stock, [slot.live for slot in running]
-        last = slice(-ngram.config.context, None)
-        windows = [ngram.last_window([*live.prompt[last], *live.ids[last]]) for live in episodes]
+        last, start = slice(-ngram.config.context, None), [ngram.config.eos_token_id] * ngram.config.context
+        windows = [[*start, *live.prompt[last], *live.ids[last]][last] for live in episodes]
         hidden = ngram.hidden(torch.tensor(windows, device=self._model.device))
         sample_next(self._model, self._model.raw_logits(hidden), episodes)
 

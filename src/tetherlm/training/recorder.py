@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 _SECONDS_BETWEEN_SAVES = 300
 # A report reads the whole log, which would soon cost more than frequent checkpoints do.
 _SECONDS_BETWEEN_REPORTS = 30
+_DECIDE_THE_REWARD = ("reward_fingerprint", "tools_fingerprint")
 
 
 class Recording(NamedTuple):
@@ -76,8 +77,11 @@ class Recorder:
             self.done, self._state = checkpoint.step, _State.from_stored(checkpoint.state)
             log.info("Resuming after step %d of %d.", self.done, learner.schedule.total_steps)
         run.require_same_in_all_processes()
+        stored = (run.folder.record or {}).get("identity", run.identity)
+        # Figures from before a reward was repaired cannot be compared with later ones.
+        is_comparable = all(stored.get(name) == run.identity.get(name) for name in _DECIDE_THE_REWARD)
         run.everywhere(partial(self._start, checkpoint))
-        self._best = run.world.gather(partial(best.stored_best, run.folder.path))[0]
+        self._best = run.world.gather(lambda: best.stored_best(run.folder.path) if is_comparable else None)[0]
         self._saved_step, self._saved_state = self.done, self._state
         self._saved_at, self._reported_at = time.monotonic(), -math.inf
 

@@ -133,6 +133,7 @@ def test_what_a_template_leaves_out_is_never_lost_silently(caplog):
     [
         ({"question": "q"}, {}, "nothing to learn"),
         ({"messages": turns("q")}, {}, "nothing to learn"),
+        ({"messages": [*turns("q"), {"role": "assistant", "content": "bad", "weight": 0}]}, {}, "weight 0"),
         ({"question": "q", "answer": ["a", "b"]}, {}, "no text or assistant turn"),
         ({"question": "q", "answer": " "}, {}, "no text or assistant turn"),
         ({"text": "abcdef"}, {"max_length": 6}, "7 tokens, over the limit of 6.*never cut"),
@@ -144,3 +145,16 @@ def test_what_a_template_leaves_out_is_never_lost_silently(caplog):
 def test_a_row_that_cannot_be_learned_is_named(row, options, message):
     with pytest.raises(InputError, match=message):
         episodes_of(row, **options)
+
+
+def test_a_template_that_holds_the_answer_is_learned_whole_and_not_as_a_prompt_to_copy():
+    row = {"instruction": "q", "output": "a"}
+    assert learned(row, prompt_template="Q: {instruction} A: {output}") == [": q A: a<|im_end|>"]
+
+
+def test_a_reply_that_lacks_the_templates_opening_gets_a_warning(caplog):
+    row = {"messages": turns("q", "a")}
+    learned(row)
+    assert "opens it with" not in caplog.text
+    learned(row, byte_tokenizer("olmo3_think"))
+    assert "opens it with '<think>'" in caplog.text

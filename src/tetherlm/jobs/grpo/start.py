@@ -127,6 +127,7 @@ def _other_reference(
     scoring = workload._replace(samples=False)
     model = open_for_use(run.stack, other, settings, run.world.device, scoring, longest, compiling=False)
     run.require_same(reference_fingerprint=other.fingerprint(model.module))
+    run.require_same_where_stored(other.identity("reference"))
     token = forward_token_bytes(model, scoring)
     return sharded(
         run, model, {}, takes_weights=True

@@ -12,6 +12,7 @@ from tetherlm.models.template import CHATML_TOOLS, Message, Messages
 from tetherlm.models.tokenizing import unguarded
 from tetherlm.ops.tree import common_length
 from tetherlm.prompts.prompt_set import Prompt
+from tetherlm.text import excerpt
 
 log = logging.getLogger(__name__)
 
@@ -24,10 +25,12 @@ class Lessons:
 
     def __init__(self, asker: Asker, end_ids: tuple[int, ...]) -> None:
         self._asker, self._encoder, self._end_ids = asker, asker.encoder, end_ids
-        self._has_warned = False
+        self._warned: set[str] = set()
         eos = self._encoder.tokenizing.tokenizer.eos_token_id
         if eos is None and not end_ids:
             raise InputError("This model has no token that ends a text. Set its tokenizer's eos_token.")
+        unknown = self._encoder.tokenizing.tokenizer.unk_token_id
+        self._unknown = None if unknown in (eos, *end_ids) else unknown
         self._end: int = end_ids[0] if eos is None else eos
 
     def episodes(self, example: Prompt, limit: int | None = None) -> list[Episode] | None:
@@ -39,6 +42,12 @@ class Lessons:
         sequences: list[tuple[list[int], list[bool]]] = []
         for turn in turns:
             context, whole = self._encoder.encode_rendered(turn)
+            if self._unknown in whole:
+                self._warn_once(
+                    "unknown",
+                    f"{example.location}: the model's vocabulary lacks some of this text, which it therefore "
+                    "sees and learns as its unknown token. Change that text, or use another model.",
+                )
             start = max(1, common_length(context, whole))
             ends = [place for place in range(start, len(whole)) if whole[place] in self._end_ids]
             # What a template puts after the end token is not the model's to write.
@@ -98,6 +107,14 @@ class Lessons:
             self._require_shown(
                 turn, unguarded(whole[common_length(context, whole) * (not continues) :]), location
             )
+            if not whole.startswith(context) and not continues:
+                self._warn_once(
+                    "opening",
+                    f"{location}: when the model is asked for a reply, the chat template opens it with "
+                    f"{excerpt(unguarded(context[common_length(context, whole) :]))}, which this example's "
+                    "reply lacks. So the reply is learned in another context than it will be sampled in. "
+                    "Give the examples reasoning, or change --chat-template-kwargs or --chat-template-path.",
+                )
             turns.append((Rendered(context, []), Rendered(whole, [])))
         return turns
 
@@ -111,13 +128,17 @@ class Lessons:
         # A template may move or trim the spaces, and may write the opening tag of thoughts itself.
         texts = ("".join(str(turn.get(field) or "").split()) for field in ("content", "reasoning_content"))
         shown = "".join(added.split())
-        if not self._has_warned and any(text.removeprefix("<think>") not in shown for text in texts):
-            self._has_warned = True
-            log.warning(
-                "%s: the chat template drops or changes part of an assistant's turn, such as its reasoning. "
-                "Only what it shows is learned; --dry-run prints that. Later rows are not named.",
-                location,
+        if any(text.removeprefix("<think>") not in shown for text in texts):
+            self._warn_once(
+                "dropped",
+                f"{location}: the chat template drops or changes part of an assistant's turn, such as its "
+                "reasoning. Only what it shows is learned; --dry-run prints that.",
             )
+
+    def _warn_once(self, kind: str, message: str) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
+            log.warning("%s Later rows are not named.", message)
 
 
 def _with_parsed_arguments(message: Message) -> Message:
