@@ -65,11 +65,11 @@ def optimum(folder):
     print_table(["Trainer", "Distance from the optimum"], rows)
 
 
-def sentiment(folder):
+def sentiment(folder, seeds):
     from benchmarks.kl_sentiment import tune
 
     runs = {"k1-reward": [], "k3-ratio-loss": []}
-    for seed in SEEDS[:2]:
+    for seed in SEEDS[:seeds]:
         for kl, results in runs.items():
             results.append(kept(folder, f"sentiment-{kl}-{seed}", tune, kl, seed))
     rows = [
@@ -82,7 +82,7 @@ def sentiment(folder):
 
 
 def ngram(folder, text):
-    """One seed for each point. TRL runs at the longest length and beta 0.05."""
+    """One seed for each point. TRL, which is slow, runs only at the shortest length and beta 0.05."""
     import tetherlm
     from benchmarks.kl_ngram import BETAS, LENGTHS, Task, tune
 
@@ -90,7 +90,7 @@ def ngram(folder, text):
     for length in LENGTHS:
         task, points = Task(model, length), {"k1-reward": [], "k3-ratio-loss": [], "trl": []}
         for beta in BETAS:
-            is_main = (length, beta) == (LENGTHS[-1], 0.05)
+            is_main = (length, beta) == (LENGTHS[0], 0.05)
             cells = [kept(folder, f"ngram-optimum-{length}-{beta}", task.optimum, beta)]
             for kl in list(points)[: 3 if is_main else 2]:
                 cells.append(kept(folder, f"ngram-{kl}-{length}-{beta}-0", tune, task, kl, beta, 0))
@@ -161,7 +161,7 @@ def plot(panels, file):
         )
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
-    axes.legend(frameon=False)
+    figure.axes[0].legend(frameon=False)
     figure.savefig(file, dpi=100)
 
 
@@ -171,6 +171,7 @@ def main():
     parser.add_argument("--text", type=Path, help="tinyshakespeare, for ngram")
     parser.add_argument("--results", type=Path, metavar="FOLDER")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="for ngram's plot")
+    parser.add_argument("--sentiment-seeds", type=int, choices=(1, 2, 3), default=1)
     options = parser.parse_args()
     parts = set(options.parts or PARTS)
     if not parts <= set(PARTS):
@@ -189,7 +190,7 @@ def main():
             if options.plot:
                 plot(panels, options.plot)
         if "sentiment" in parts:
-            sentiment(folder)
+            sentiment(folder, options.sentiment_seeds)
         if "precision" in parts:
             precision(folder)
 
