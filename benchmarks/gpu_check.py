@@ -96,7 +96,7 @@ def peak_memory(device, folder):
     workload = workload_for(device)
     step_workloads.save_model(workload, folder / "model")
     step_trainers.in_tetherlm(workload, folder, 2, "12GiB" if device == "cuda" else "2GiB")
-    stored = scenarios.record(folder / "tetherlm")
+    stored = scenarios.record(next(folder.glob("tetherlm-*")))
     peak, planned = stored["peak_memory"], stored["plan"]["estimate"]
     retries = sum("Memory ran out" in warning for warning in stored["warnings"])
     sizes = (

@@ -33,7 +33,7 @@ def test_python_examples_run(page, tmp_path, monkeypatch):
 def test_flags_and_links_exist(page):
     text = page.read_text()
     for command, rest in re.findall(r"\btetherlm (\w+) ([^\n`#|]*)", text.replace("\\\n", " ")):
-        if used := set(re.findall(r"--[a-z-]+", rest)):
+        if used := set(re.findall(r"--[a-z0-9-]+", rest)):
             known = {*map(flag, COMMANDS[command].settings.model_fields), "--config", "--json", "--help"}
             assert used <= known
     for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", text):

@@ -80,8 +80,8 @@ def test_the_kl_is_the_exact_sum_at_the_sampled_positions(tiny_folder, tmp_path,
     assert result["pass_at_k"] is None
 
 
-def test_a_reference_with_another_vocabulary_is_refused(tiny_folder, tmp_path):
-    with pytest.raises(tetherlm.TetherError, match="another vocabulary"):
+def test_a_reference_with_too_few_embeddings_is_refused(tiny_folder, tmp_path):
+    with pytest.raises(tetherlm.TetherError, match="has 40 embeddings"):
         evaluate(tiny_folder, reference=save_tiny(tmp_path, vocab_size=40))
 
 
