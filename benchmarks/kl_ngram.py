@@ -4,7 +4,6 @@ import tempfile
 from itertools import product
 
 import torch
-import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback
 
 import tetherlm
@@ -89,8 +88,9 @@ def tune(task, kl, beta, seed):
 def _in_trl(task, folder, options):
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
+    from trl.trainer import utils
 
-    transformers.NgramModel = NgramModel  # TRL looks a model's class up there.
+    utils.transformers.NgramModel = NgramModel  # TRL looks a model's class up there.
     config = GRPOConfig(
         folder,
         per_device_train_batch_size=GROUPS * options["num_generations"],

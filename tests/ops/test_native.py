@@ -10,11 +10,13 @@ from torch.nn import functional
 
 from tests.ops import attention_cases as cases
 from tests.ops.kernels.twins import DTYPES, assert_equal_to_rounding
+from tetherlm.ops.attention import Visibility
 from tetherlm.ops.backend import PYTORCH
 from tetherlm.ops.decode_attention import LayerCache
 from tetherlm.ops.logits import LogitTransform
 from tetherlm.ops.native import pointwise
 from tetherlm.ops.native.backend import CPU, few_rows
+from tetherlm.ops.tree import TokenTree
 
 pytestmark = [
     pytest.mark.skipif(not shutil.which("cc"), reason="no C compiler"),
@@ -36,6 +38,33 @@ def test_the_product_for_few_rows(dtype, rows, outputs, depth, biased):
     inputs = [torch.randn(shape).to(dtype) for shape in ((rows, depth), (outputs, depth), (outputs,))]
     expected = functional.linear(*(part.float() for part in inputs[: 2 + biased]))
     assert_equal_to_rounding(few_rows(*inputs[:2], inputs[2] if biased else None), expected)
+
+
+@given(
+    cases.branches(60),
+    cases.options(6, longest_window=150),
+    st.sampled_from([(8, 4), (64, 64), (20, 37)]),
+    st.sampled_from([1, 2, 6]),
+    st.integers(0, 40),
+)
+def test_tree_attention(dtype, branches, options, widths, key_heads, cached):
+    tree = TokenTree.of(branches)
+    whole, cached = Visibility.of(tree), min(cached, len(tree) - 1)
+    visibility = Visibility(whole.first - cached, whole.end - cached, whole.positions, len(tree) - cached)
+    torch.manual_seed(len(tree))
+    shapes = [(6, visibility.queries, widths[0]), *((key_heads, len(tree), width) for width in widths)]
+    inputs = [torch.randn(shape).to(dtype).transpose(0, 1) for shape in shapes]
+    inputs += [] if options.sinks is None else [options.sinks]
+    grad, results = torch.randn(visibility.queries, 6, widths[1]).to(dtype), []
+    for backend in (CPU, PYTORCH):
+        leaves = [
+            part.to(part.dtype if backend is CPU else torch.float32, copy=True).requires_grad_()
+            for part in inputs
+        ]
+        output = backend.tree_attention(*leaves[:3], visibility, options._replace(sinks=(*leaves, None)[3]))
+        results.append([output, *torch.autograd.grad(output, leaves, grad.to(output.dtype))])
+    for pair in zip(*results, strict=True):
+        assert_equal_to_rounding(*pair)
 
 
 @given(

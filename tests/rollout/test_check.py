@@ -6,6 +6,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+from transformers.models.llama import modeling_llama
 
 from tests.models.comparing import (
     EPISODES,
@@ -119,6 +120,8 @@ def traced(monkeypatch):
     for kind in (layers.Linear, layers.Embedding, layers.Norm, layers.GatedMlp):
         monkeypatch.setattr(kind, "serves", lambda _: False)
     monkeypatch.setattr(layers, "fused_rotary", nullcontext)
+    rotary = modeling_llama.apply_rotary_pos_emb  # An earlier test's model may still have it fused.
+    monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", getattr(rotary, "__wrapped__", rotary))
     yield graphs
     layers._compiled.cache_clear()
     torch.compiler.reset()

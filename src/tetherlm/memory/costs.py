@@ -16,6 +16,7 @@ from tetherlm.ops.attention import BLOCK_QUERIES
 from tetherlm.ops.backend import PYTORCH
 from tetherlm.ops.head import TILE_COLUMNS
 from tetherlm.ops.linear import gains_from_packing
+from tetherlm.ops.native.attention import gradient_copies
 
 # A float32 logit and the temporaries made from it.
 LOGIT_BYTES = 20
@@ -80,6 +81,11 @@ def costs_of(model: LanguageModel, footprint: Footprint, workload: Workload) -> 
     elif attends and route.backend.tree_attention is PYTORCH.tree_attention:
         # One block's scores and their temporaries exist at a time, and a token may add a key to them.
         block = 16 * heads * BLOCK_QUERIES[kind] + 5 * min(longest, workload.completion_length + 256)
+    elif route.native and route.attention:
+        block = max(
+            4 * gradient_copies(one.key_heads) * one.key_heads * (one.key_width + one.value_width)
+            for one in route.attention
+        )
     head = TILE_COLUMNS * LOGIT_BYTES + 12 * width if route.fast else config.vocab_size * LOGIT_BYTES
     one_layer = 2 * activations // layers + block
     forward = one_layer + head

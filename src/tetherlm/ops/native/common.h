@@ -4,6 +4,7 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
+#define ALIGNED _Alignas(64)
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 /* A running maximum starts here rather than at -inf, so that no difference of two is NaN. */

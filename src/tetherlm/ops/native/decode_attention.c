@@ -1,8 +1,6 @@
 /* The twin of ops/decode_attention.py. First each prompt is read once for all the rows in its room. Then each
    row goes on through its own keys, from the running softmax that its prompt left. */
 
-enum { KEYS_AT_ONCE = 16 * TILE_ROWS };
-
 typedef struct {
     const element *query, *key, *value, *prompt_keys, *prompt_values;
     element *keys, *values, *output;
@@ -14,16 +12,10 @@ typedef struct {
     double scale, cap;
 } step;
 
-INLINE void apply_cap(float *scores, size count, float cap) {
-    if (cap)
-        for (size index = 0; index < count; index++) scores[index] = cap * tanhf(scores[index] / cap);
-}
-
-/* For up to PANEL pairs of a row and a head, which lie along the vectors. */
 static void attend_to_prompt(const step *s, size room, size key_head, const size *pairs, size count) {
     size length = s->prompt_lengths[pairs[0] / s->heads], start = length, width = s->value_width;
     size offset = (room * s->key_heads + key_head) * s->longest;
-    float queries[s->key_width][PANEL], weighted[width + TILE_ROWS][PANEL], top[PANEL], total[PANEL], oldest[PANEL];
+    ALIGNED float queries[s->key_width][PANEL], weighted[width + TILE_ROWS][PANEL], top[PANEL], total[PANEL], oldest[PANEL];
     memset(weighted, 0, sizeof weighted);
     for (size j = 0; j < PANEL; j++) {
         size pair = pairs[MIN(j, count - 1)], first = MAX(0, length + s->places[pair / s->heads] + 1 - s->window);
@@ -32,31 +24,15 @@ static void attend_to_prompt(const step *s, size room, size key_head, const size
     }
     for (; start < length; start += KEYS_AT_ONCE) {
         size keys = MIN(KEYS_AT_ONCE, length - start);
-        const element *rows[TILE_ROWS];
-        float scores[KEYS_AT_ONCE][PANEL], tile[TILE_ROWS][PANEL], highest[PANEL], shrink[PANEL];
-        for (size at = 0; at < keys; at += TILE_ROWS) {
-            for (int i = 0; i < TILE_ROWS; i++) rows[i] = s->prompt_keys + (offset + start + MIN(at + i, keys - 1)) * s->key_width;
-            multiply_tile(rows, 1, queries[0], s->key_width, 2, s->prompt_values + (offset + start + at) * width, scores + at);
-        }
+        const element *values = s->prompt_values + (offset + start) * width;
+        ALIGNED float scores[KEYS_AT_ONCE][PANEL], shrink[PANEL];
+        score_keys(s->prompt_keys + (offset + start) * s->key_width, keys, s->key_width, queries[0], values, width, scores);
         apply_cap(scores[0], keys * PANEL, s->cap);
-        memcpy(highest, top, sizeof top);
         for (size at = 0; at < keys; at++)
 #pragma omp simd
-            for (int j = 0; j < PANEL; j++) {
-                scores[at][j] = start + at < oldest[j] ? -INFINITY : scores[at][j];
-                highest[j] = MAX(highest[j], scores[at][j]);
-            }
-#pragma omp simd
-        for (int j = 0; j < PANEL; j++) shrink[j] = exponential(top[j] - highest[j]), top[j] = highest[j], total[j] *= shrink[j];
-        for (size at = 0; at < keys; at++)
-#pragma omp simd
-            for (int j = 0; j < PANEL; j++) total[j] += scores[at][j] = exponential(scores[at][j] - top[j]);
-        for (size column = 0; column < width; column += TILE_ROWS) {
-            for (int i = 0; i < TILE_ROWS; i++) rows[i] = s->prompt_values + (offset + start) * width + MIN(column + i, width - 1);
-            multiply_tile(rows, width, scores[0], keys, 2, 0, tile);
-            for (int i = 0; i < TILE_ROWS; i++)
-                for (int j = 0; j < PANEL; j++) weighted[column + i][j] = weighted[column + i][j] * shrink[j] + tile[i][j];
-        }
+            for (int j = 0; j < PANEL; j++) scores[at][j] = start + at < oldest[j] ? -INFINITY : scores[at][j];
+        fold_scores(scores, keys, top, total, shrink);
+        weigh_values(values, keys, width, scores[0], shrink, weighted);
     }
     for (size j = 0; j < count; j++) {
         float *running = s->running + pairs[j] * (width + 2);

@@ -13,7 +13,7 @@ void few_rows(const element *inputs, const element *weights, const element *bias
 #pragma omp for schedule(dynamic, 8)
         for (size top = 0; top < outputs; top += TILE_ROWS) {
             const element *starts[TILE_ROWS], *next = weights + (top + TILE_ROWS) * depth;
-            float tile[TILE_ROWS][PANEL];
+            ALIGNED float tile[TILE_ROWS][PANEL];
             for (int i = 0; i < TILE_ROWS; i++) starts[i] = weights + MIN(top + i, outputs - 1) * depth;
             for (size first = 0; first < rows; first += PANEL) {
                 const float *panel = panels + first * depth;

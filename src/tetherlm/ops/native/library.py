@@ -12,7 +12,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-_SOURCES = ("common.h", "few_rows.c", "decode_attention.c", "pointwise.c", "logits.c")
+_SOURCES = (
+    "common.h",
+    "attention.h",
+    "few_rows.c",
+    "tree_attention.c",
+    "decode_attention.c",
+    "pointwise.c",
+    "logits.c",
+)
 # Nothing here reorders sums or assumes that numbers are finite.
 _FLAGS = "-O3 -march=native -fno-math-errno -fno-trapping-math -fopenmp -shared -fPIC"
 
