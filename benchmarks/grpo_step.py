@@ -55,6 +55,7 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("--steps", type=int, default=3, help="timed steps of each trainer")
+    parser.add_argument("--trl-steps", type=int, help="fewer for TRL, where it takes minutes a step")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="ours and TRL's")
     parser.add_argument("--memory", help="our budget, such as 12GiB; adds TRL's defaults")
     parser.add_argument("--trl", type=int, nargs="*", help="TRL's micro-batches to try; none leaves TRL out")
@@ -95,8 +96,9 @@ def main() -> None:
         counts = list(workload.trl_micro_batches) if options.trl is None else options.trl
         contenders |= peers(workload, counts, workload.device == "cuda" or options.memory is not None)
         in_fresh_process(save_model, workload, folder / "model")
+        steps = {in_trl: options.trl_steps or options.steps}
         calls = {
-            name: (measure, workload, trainer, folder, options.steps + 1, *setting)
+            name: (measure, workload, trainer, folder, 1 + steps.get(trainer, options.steps), *setting)
             for name, (trainer, *setting) in contenders.items()
         }
         for name, started, row in in_turns(calls, together=workload.device == "cpu"):

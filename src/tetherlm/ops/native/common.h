@@ -46,6 +46,17 @@ enum { LANES = 4 };
 /* Twelve sums and their three operands fill the sixteen vector registers of AVX2. */
 enum { TILE_ROWS = 6, PANEL = 2 * LANES };
 typedef float vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef float quad __attribute__((vector_size(16)));
+
+INLINE vector widen_vector(const element *stored) {
+#ifdef BFLOAT16
+    typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
+    typedef uint32_t words __attribute__((vector_size(4 * LANES)));
+    return (vector)(__builtin_convertvector(*(const halves *)stored, words) << 16);
+#else
+    return *(const vector *)stored;
+#endif
+}
 
 /* tile[i][j] = the sum over k of rows[i][k * step] * panel[k][j], for the first `vectors` * LANES columns.
    The rows are read where they lie. With `next`, as much memory as they hold is fetched from there meanwhile. */

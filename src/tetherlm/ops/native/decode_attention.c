@@ -41,6 +41,34 @@ static void attend_to_prompt(const step *s, size room, size key_head, const size
     }
 }
 
+INLINE float dot(const float *query, const element *key, size width) {
+    union { vector whole; quad quads[LANES / 4]; } sums = {0};
+    size k = 0;
+    for (; k + LANES <= width; k += LANES) sums.whole += *(const vector *)(query + k) * widen_vector(key + k);
+    quad folded = sums.quads[0];
+    for (int index = 1; index < LANES / 4; index++) folded += sums.quads[index];
+    float sum = (folded[0] + folded[2]) + (folded[1] + folded[3]);
+    for (; k < width; k++) sum += query[k] * widen(key[k]);
+    return sum;
+}
+
+/* sums[k] = itself * shrink + the sum of weights[at] * values[at][k]. Four vectors at a time stay in registers. */
+INLINE void add_weighted(float *sums, float shrink, const float *weights, const element *values, size count, size width) {
+    size k = 0;
+    for (; k + 4 * LANES <= width; k += 4 * LANES) {
+        vector *stored = (vector *)(sums + k), held[4];
+        for (int i = 0; i < 4; i++) held[i] = stored[i] * shrink;
+        for (size at = 0; at < count; at++)
+            for (int i = 0; i < 4; i++) held[i] += weights[at] * widen_vector(values + at * width + k + i * LANES);
+        for (int i = 0; i < 4; i++) stored[i] = held[i];
+    }
+    if (k == width) return;
+    for (size rest = k; rest < width; rest++) sums[rest] *= shrink;
+    for (size at = 0; at < count; at++)
+#pragma omp simd
+        for (size rest = k; rest < width; rest++) sums[rest] += weights[at] * widen(values[at * width + rest]);
+}
+
 static void attend_to_own(const step *s, size row, size key_head) {
     size place = s->places[row], sharing = s->heads / s->key_heads, key_width = s->key_width, width = s->value_width;
     size offset = (s->slots[row] * s->key_heads + key_head) * s->capacity, new = row * s->key_heads + key_head;
@@ -57,21 +85,17 @@ static void attend_to_own(const step *s, size row, size key_head) {
             const element *key = s->keys + (offset + start) * key_width, *value = s->values + (offset + start) * width;
             float scores[KEYS_AT_ONCE], highest = top;
             for (size at = 0; at < keys; at++) {
-                float sum = 0;
-#pragma omp simd reduction(+ : sum)
-                for (size k = 0; k < key_width; k++) sum += query[k] * widen(key[at * key_width + k]);
-                scores[at] = sum;
+                for (size k = 0; k < width; k += 64 / sizeof(element)) __builtin_prefetch(value + at * width + k);
+                scores[at] = dot(query, key + at * key_width, key_width);
             }
             apply_cap(scores, keys, s->cap);
+#pragma omp simd reduction(max : highest)
             for (size at = 0; at < keys; at++) highest = MAX(highest, scores[at]);
             float shrink = exponential(top - highest), added = 0;
 #pragma omp simd reduction(+ : added)
             for (size at = 0; at < keys; at++) added += scores[at] = exponential(scores[at] - highest);
             top = highest, total = total * shrink + added;
-            for (size k = 0; k < width; k++) weighted[k] *= shrink;
-            for (size at = 0; at < keys; at++)
-#pragma omp simd
-                for (size k = 0; k < width; k++) weighted[k] += scores[at] * widen(value[at * width + k]);
+            add_weighted(weighted, shrink, scores, value, keys, width);
         }
         if (s->sinks) total += exponential(s->sinks[pair % s->heads] - top);
         for (size k = 0; k < width; k++) s->output[pair * width + k] = narrow(weighted[k] / total);
