@@ -5,6 +5,7 @@ from itertools import product
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback
+from transformers.modeling_outputs import BaseModelOutput
 
 import tetherlm
 from tetherlm.ngram import NgramModel
@@ -85,12 +86,23 @@ def tune(task, kl, beta, seed):
         return task.measure(log_table(AutoModelForCausalLM.from_pretrained(result.model_dir)))
 
 
+class _WithBackbone(NgramModel):
+    """TRL scores through a model's last hidden states."""
+
+    def base_model(self, input_ids, attention_mask, **_):
+        end, context = self.config.eos_token_id, self.config.context
+        padded = torch.nn.functional.pad(
+            input_ids.masked_fill(attention_mask == 0, end), (context - 1, 0), value=end
+        )
+        return BaseModelOutput(self.hidden(padded.unfold(1, context, 1)))
+
+
 def _in_trl(task, folder, options):
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
     from trl.trainer import utils
 
-    utils.transformers.NgramModel = NgramModel  # TRL looks a model's class up there.
+    utils.transformers.NgramModel = _WithBackbone  # TRL looks a model's class up there.
     config = GRPOConfig(
         folder,
         per_device_train_batch_size=GROUPS * options["num_generations"],
@@ -98,7 +110,7 @@ def _in_trl(task, folder, options):
         loss_type="dr_grpo",
         use_cpu=True,
         bf16=False,
-        gradient_checkpointing=False,
+        activation_checkpointing=False,
         report_to="none",
         save_strategy="no",
         disable_tqdm=True,
