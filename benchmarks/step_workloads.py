@@ -51,10 +51,10 @@ class Shape:
     def layer_weights(self) -> float:
         """That multiply each token: of a mixture's experts, only those that it goes to."""
         with torch.device("meta"):
-            layers = AutoModelForCausalLM.from_config(self.config()).model.layers
+            weights = AutoModelForCausalLM.from_config(self.config()).base_model.named_parameters()
         used = self.other_fields.get("num_experts_per_tok", 1) / self.other_fields.get("num_experts", 1)
         return sum(
-            one.numel() * (used if "experts" in name else 1) for name, one in layers.named_parameters()
+            one.numel() * (used if "experts" in name else 1) for name, one in weights if "embed" not in name
         )
 
 
@@ -71,9 +71,8 @@ _DELTA_NET = {
 HYBRID_150M = Shape("qwen3_5_text", 49152, 576, 1536, 28, 8, 2, other_fields=_DELTA_NET | {"head_dim": 64})
 _EXPERTS = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 256, "head_dim": 64}
 EXPERTS_150M = Shape("qwen3_moe", 49152, 576, 1536, 16, 9, 3, other_fields=_EXPERTS)
-# Its attention is in chunks, which the fast path does not have.
-_CHUNKED = {"moe_layers": [], "intermediate_size_mlp": 1536, "head_dim": 64}
-CHUNKED_135M = Shape("llama4_text", 49152, 576, 1536, 30, 9, 3, other_fields=_CHUNKED)
+# Its attention is its own, so it takes the plain path.
+BLOOM_135M = Shape("bloom", 49152, 576, 2304, 27, 9, 9)
 
 
 @dataclass(frozen=True)
@@ -124,7 +123,7 @@ WORKLOADS = {
     "cpu": Workload(SMOLLM2_135M, "cpu", 2, (128, 128), 32),
     "cpu-hybrid": Workload(HYBRID_150M, "cpu", 2, (128, 128), 32),
     "cpu-experts": Workload(EXPERTS_150M, "cpu", 2, (128, 128), 32),
-    "cpu-plain": Workload(CHUNKED_135M, "cpu", 2, (64, 128), 32),
+    "cpu-plain": Workload(BLOOM_135M, "cpu", 2, (64, 128), 32),
     "sums": Workload(SMOLLM2_135M, "cpu", 6, "sums", 12, learning_rate=2e-5),
     "gsm8k": Workload(SMOLLM2_135M, "cpu", 4, "gsm8k", 128, trl_micro_batches=(8, 16)),
     "few-shot": Workload(SMOLLM2_135M, "cpu", 8, "few-shot", 32, trl_micro_batches=(32,)),
