@@ -22,7 +22,14 @@ os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 import torch
 
-from benchmarks.step_trainers import fastest_options, in_commit, in_tetherlm, in_trl, measure
+from benchmarks.step_trainers import (
+    fastest_options,
+    in_commit,
+    in_default_precision,
+    in_tetherlm,
+    in_trl,
+    measure,
+)
 from benchmarks.step_workloads import WORKLOADS, Workload, floor, machine_limits, save_model
 from benchmarks.turns import in_turns
 
@@ -87,6 +94,8 @@ def main() -> None:
     results = {}
     with tempfile.TemporaryDirectory() as name:
         folder, contenders = Path(name), {"tetherlm": (in_tetherlm, options.memory)}
+        if options.against and options.dtype:
+            contenders["tetherlm, default precision"] = in_default_precision, options.memory
         if options.against:
             contenders[f"Commit {options.against}"] = (
                 in_commit,

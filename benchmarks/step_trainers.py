@@ -43,6 +43,12 @@ def in_commit(
 ) -> list[dict[str, float]]:
     assert "tetherlm" not in sys.modules
     sys.path.insert(0, str(source))
+    return in_default_precision(workload, folder, steps, memory)
+
+
+def in_default_precision(
+    workload: Workload, folder: Path, steps: int, memory: str | None
+) -> list[dict[str, float]]:
     return in_tetherlm(replace(workload, precision=None), folder, steps, memory)
 
 
