@@ -54,7 +54,7 @@ def test_tree_attention(dtype, branches, options, widths, key_heads, cached):
     torch.manual_seed(len(tree))
     shapes = [(6, visibility.queries, widths[0]), *((key_heads, len(tree), width) for width in widths)]
     inputs = [torch.randn(shape).to(dtype).transpose(0, 1) for shape in shapes]
-    inputs += [] if options.sinks is None else [options.sinks]
+    inputs += [] if options.sinks is None else [options.sinks.index_fill(0, torch.tensor(2), -torch.inf)]
     grad, results = torch.randn(visibility.queries, 6, widths[1]).to(dtype), []
     for backend in (CPU, PYTORCH):
         leaves = [

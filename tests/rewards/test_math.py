@@ -3,6 +3,7 @@ import json
 import math
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import psutil
 import pytest
@@ -10,6 +11,7 @@ import pytest
 from tests.rewards.making import batch, judge
 from tetherlm.errors import InputError, RewardError
 from tetherlm.rewards import expressions
+from tetherlm.rewards.deadline import Overdue
 
 MONSTER = r"\boxed{9^{9^{9^9}}}"
 
@@ -63,11 +65,12 @@ def test_a_monstrous_expression_scores_0_in_any_thread_and_leaves_no_process(mon
     assert set(psutil.Process().children()) <= before
 
 
-def test_the_reward_timeout_ends_the_process_too():
-    hasty = judge("math", reward_timeout=0.01)
-    before = set(psutil.Process().children())
-    with pytest.raises(RewardError, match="timed out"):
-        hasty(batch(MONSTER, answer=1))
+def test_a_timeout_while_waiting_for_a_verdict_ends_the_process_too():
+    before, verifier = set(psutil.Process().children()), expressions.Verifier()
+    assert verifier.equal("1", "1")
+    verifier._process.stdout.readline = mock.Mock(side_effect=Overdue)
+    with pytest.raises(Overdue):
+        verifier.equal("1", MONSTER)
     assert set(psutil.Process().children()) <= before
 
 

@@ -147,6 +147,7 @@ def _cpu_kernels(module: nn.Module) -> Backend | None:
         return None
     try:
         library(without_peft(module).get_input_embeddings().weight.dtype)
+        library(torch.float32)  # Attention over a tree is always in float32.
     except CompilerError as error:
         log.info(
             "With a C compiler that has OpenMP, such as gcc, this would be faster. It failed: %s.",

@@ -60,7 +60,7 @@ static void attend_from(const tree *t, size key_head, size first_pair) {
     ALIGNED float queries[key_width][PANEL], weighted[width + TILE_ROWS][PANEL], top[PANEL], total[PANEL];
     read_columns(t->query, &p, key_width, t->scale, queries);
     memset(weighted, 0, sizeof weighted);
-    for (size j = 0; j < PANEL; j++) top[j] = t->sinks ? t->sinks[p.rows[j] % t->heads] : LOWEST, total[j] = t->sinks != 0;
+    for (size j = 0; j < PANEL; j++) top[j] = t->sinks ? MAX(LOWEST, t->sinks[p.rows[j] % t->heads]) : LOWEST, total[j] = t->sinks != 0;
     for (size start = 0, count; (count = next_run(t, &p, &start)); start += count) {
         ALIGNED float scores[KEYS_AT_ONCE][PANEL], shrink[PANEL];
         score_keys(t->key + (offset + start) * key_width, count, key_width, queries[0], 0, 0, scores);
