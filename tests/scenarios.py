@@ -139,9 +139,10 @@ def assert_identical(folder, expected):
     for name in ("metrics", "samples", "evals"):
         ours, theirs = logged(folder, name), logged(expected, name)
         # The timing of tools changes the sampler's batches, and so its rounding.
-        gaps = [[row.pop("sampler_gap", 0) for row in rows] for rows in (ours, theirs)]
+        if record(expected)["settings"].get("environment_factory"):
+            gaps = [[row.pop("sampler_gap", 0) for row in rows] for rows in (ours, theirs)]
+            assert gaps[0] == pytest.approx(gaps[1], abs=1e-5)
         assert ours == theirs, name
-        assert gaps[0] == pytest.approx(gaps[1], abs=1e-5)
     assert record(folder)["status"] == "finished"
     assert not list(Path(folder).rglob(".*")), "something was left half done"
 
