@@ -1,8 +1,9 @@
-"""Writes the stored fixtures with whichever tetherlm is on the path. version-1/ is from commit 6d1fbbb.
+"""Writes the stored fixtures of a release, with that release on the path.
 
-    PYTHONPATH=RELEASE/src python tests/released/write.py tests/released/version-1
+    PYTHONPATH=RELEASE/src python tests/released/write.py tests/released/version-2
 
-The folder must hold the tiny `model/`. Paths are relative, so that none of a machine's is stored.
+version-1/ is from commit 6d1fbbb, and version-2/ from commit 097ee67. The folder must hold the tiny models
+that its runs name. Paths are relative, so that none of a machine's is stored.
 """
 
 import os
@@ -15,6 +16,29 @@ import tetherlm
 
 STOPPED_AT = 3
 TEXT = "the cat sat on the mat.\nwhy not? a rat sat on a hat.\n" * 4
+
+
+def digit_share(completions):
+    return [sum(map(str.isdigit, text)) / max(1, len(text)) for text in completions]
+
+
+class Game:
+    def reset(self, seed):
+        self.secret, self.peeks = seed % 10, 0
+        return str(seed % 7)
+
+    def peek(self) -> int:
+        """Looks."""
+        self.peeks += 1
+        return self.secret
+
+    def user_reply(self, message):
+        return None if "a" in message else "no"
+
+    def get_reward(self):
+        return self.peeks / 3
+
+
 _GRPO = {
     "model": "model",
     "prompts": ["1+1?", "a", "why"],
@@ -26,18 +50,31 @@ _GRPO = {
     "learning_rate": 0.01,
     "log_samples": 1,
 }
+_AGENT = {"model": "agent-model", "environment_factory": Game, "reward": "length"}
+_EXAMPLES = [{"prompt": text, "answer": text[::-1]} for text in ("1+1?", "abc", "why", "12 34", "x.")]
 RUNS = {
-    "full": _GRPO | {"lr_scheduler_type": "cosine", "warmup_steps": 1},
-    "lora": _GRPO | {"lora_r": 2},
-    "mid-reuse": _GRPO | {"num_iterations": 2, "target_kl": 0.01},
-    "ngram": {"corpus": "corpus", "width": 4, "context": 2, "batch_size": 16},
+    "version-1": {
+        "full": _GRPO | {"lr_scheduler_type": "cosine", "warmup_steps": 1},
+        "lora": _GRPO | {"lora_r": 2},
+        "mid-reuse": _GRPO | {"num_iterations": 2, "target_kl": 0.01},
+        "ngram": {"corpus": "corpus", "width": 4, "context": 2, "batch_size": 16},
+    },
+    "version-2": {
+        "best-mid-reuse": _GRPO | {"reward": digit_share, "num_iterations": 2, "eval_steps": 1},
+        "agent": _GRPO | _AGENT | {"lora_r": 2, "num_iterations": 2, "max_completion_length": 20},
+        "teacher": _GRPO | {"reward": None, "reference": "teacher", "beta": 1.0},
+        "sft": {"model": "model", "examples": _EXAMPLES, "eval_examples": _EXAMPLES[:2], "batch_size": 2},
+        "transformer": {"corpus": "corpus", "model": "transformer", "width": 32, "layers": 1, "context": 8},
+    },
 }
 
 
-def train(name, output_dir, callback=None):
-    """In the fixtures' folder."""
-    job = tetherlm.pretrain if name == "ngram" else tetherlm.train_grpo
-    return job(output_dir=output_dir, max_steps=6, device="cpu", callback=callback, **RUNS[name])
+def train(release, name, output_dir, callback=None):
+    """In the release's folder."""
+    options = RUNS[release][name]
+    jobs = {"corpus": tetherlm.pretrain, "examples": tetherlm.train_sft, "prompts": tetherlm.train_grpo}
+    [job] = [job for data, job in jobs.items() if data in options]
+    return job(output_dir=output_dir, max_steps=6, device="cpu", callback=callback, **options)
 
 
 def _stop(metrics):
@@ -47,16 +84,17 @@ def _stop(metrics):
 
 def main():
     os.chdir(sys.argv[1])
+    release = Path.cwd().name
     tetherlm.ingest(store="corpus", texts=[TEXT], tokenizer="char").close()
-    for name in RUNS:
+    for name in RUNS[release]:
         with suppress(InterruptedError):
-            train(name, f"stopped/{name}", _stop)
-        train(name, f"finished/{name}")
+            train(release, name, f"stopped/{name}", _stop)
+        train(release, name, f"finished/{name}")
         shutil.rmtree(f"finished/{name}/checkpoints")
     for path in list(Path().rglob("*")):
         if path.name in ("report.html", "README.md"):
             path.unlink()
-        elif path.name in ("run.json", "adapter_config.json", "tokenizer_config.json"):
+        elif path.name in ("run.json", "start.json", "adapter_config.json", "tokenizer_config.json"):
             path.write_text(path.read_text().replace(f"{Path.cwd()}/", ""))
     Path(".gitattributes").write_text("* -text\n")
 

@@ -1,4 +1,4 @@
-"""What the release at commit 6d1fbbb stored still opens, and its stopped runs end as they did there."""
+"""What each release stored still opens, and its stopped runs end as they did there."""
 
 import json
 import shutil
@@ -13,25 +13,41 @@ from tests.released.write import RUNS, STOPPED_AT, TEXT, train
 from tests.scenarios import assert_equal_to_rounding, record
 from tetherlm.cli.main import main
 
+EVERY_RUN = [(release, name) for release, runs in RUNS.items() for name in runs]
+
+
+@pytest.fixture
+def release():
+    return "version-1"
+
 
 @pytest.fixture(autouse=True)
-def in_a_copy(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("version-1"), tmp_path / "copy"))
+def in_a_copy(release, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name(release), tmp_path / "copy"))
 
 
-@pytest.mark.parametrize("name", RUNS)
-def test_a_stopped_run_resumes(name):
+@pytest.mark.parametrize(("release", "name"), EVERY_RUN)
+def test_a_stopped_run_resumes(release, name):
     taken = []
-    train(name, f"stopped/{name}", lambda metrics: taken.append(metrics["step"]))
+    train(release, name, f"stopped/{name}", lambda metrics: taken.append(metrics["step"]))
     assert taken == list(range(STOPPED_AT + 1, 7))
     assert_equal_to_rounding(f"stopped/{name}", f"finished/{name}")
+    best = [
+        record(f"{state}/{name}")["result"].get("best", {}).get("step") for state in ("stopped", "finished")
+    ]
+    assert best[0] == best[1]
 
 
-@pytest.mark.parametrize("name", RUNS)
-def test_a_finished_run_is_known_as_such_and_has_a_report(name):
-    assert train(name, f"finished/{name}", pytest.fail).metrics["step"] == 6
+@pytest.mark.parametrize(("release", "name"), EVERY_RUN)
+def test_a_finished_run_is_known_as_such_and_has_a_report(release, name):
+    assert train(release, name, f"finished/{name}", pytest.fail).metrics["step"] == 6
     assert main(["report", f"finished/{name}"]) == 0
     assert len(tetherlm.generate(f"finished/{name}/model", "a", max_completion_length=2)) == 1
+
+
+@pytest.mark.parametrize(("release", "name"), [run for run in EVERY_RUN if run[0] != "version-1"])
+def test_a_stopped_run_generates(release, name):
+    assert len(tetherlm.generate(f"stopped/{name}", "a", max_completion_length=2)) == 1
 
 
 def test_the_corpus_opens_whole():
@@ -43,7 +59,7 @@ def test_the_corpus_opens_whole():
 
 
 @pytest.mark.parametrize("name", ["full", "lora"])
-def test_a_checkpoint_is_a_model(name, tmp_path):
+def test_a_checkpoint_of_version_1_is_a_model(name, tmp_path):
     settings = Path("stopped", name, "run.json")
     settings.write_text(
         json.dumps(
