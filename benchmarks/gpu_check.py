@@ -27,12 +27,12 @@ from tests.models.comparing import routed, starts
 from tests.ops.kernels.twins import flex_on_any_device
 from tests.processes import FORKS, kill_at_random
 from tests.tiny import tiny_model
-from tetherlm.models.language_model import LanguageModel
+from tetherlm.models.forward.language_model import LanguageModel
 from tetherlm.ops.backend import Backend
 from tetherlm.ops.logits import LogitTransform
 from tetherlm.ops.twins import AttentionShape, Comparison
 from tetherlm.rollout.engine import Engines
-from tetherlm.rollout.sampling import Sampling
+from tetherlm.rollout.sampling import SamplingParams
 from tetherlm.rollout.scheduler import Capacity
 from tetherlm.text import size_text
 
@@ -73,7 +73,7 @@ def graphs(device, folder):
     eager = LanguageModel(model.module, replace(model.route, compiled=False, graphs=False))
     wanted = starts([list(range(4, 40)) * 8, [5], [6, 7]], 24)
     ours, theirs = (
-        Engines(one).new(Sampling(200, (1,)), Capacity(40, 3, 24, 288, 512)).complete(wanted)
+        Engines(one).new(SamplingParams(200, (1,)), Capacity(40, 3, 24, 288, 512)).complete(wanted)
         for one in (model, eager)
     )
     # Rounding may turn a rare token, and the rest of its episode with it.

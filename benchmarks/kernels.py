@@ -16,7 +16,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tetherlm.ops.attention import AttentionOptions, Visibility
+from tetherlm.ops.attention import AttentionOptions, TreeMask
 from tetherlm.ops.backend import PYTORCH, Backend
 from tetherlm.ops.decode_attention import DecodeRows, LayerCache
 from tetherlm.ops.logits import LogitTransform
@@ -45,7 +45,7 @@ def scoring(prompts: int, samples: int, prompt_tokens: int, new_tokens: int) -> 
     )
     grad = noise(len(tree), HEADS, WIDTH)
     inputs = [noise(len(grad), heads, WIDTH).requires_grad_() for heads in (HEADS, KEY_HEADS, KEY_HEADS)]
-    visibility = Visibility.of(tree)
+    visibility = TreeMask.of(tree)
 
     def forward(backend: Backend) -> list[Tensor]:
         return [backend.tree_attention(*inputs, visibility, OPTIONS)]

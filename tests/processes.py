@@ -23,7 +23,7 @@ FORKS.set_forkserver_preload(
         "tetherlm.jobs.grpo.start",
         "tetherlm.jobs.pretrain.start",
         "tetherlm.jobs.sft.start",
-        "tetherlm.training.sharded",
+        "tetherlm.trainer.sharded",
         "torch.distributed.checkpoint",
         "torch.distributed.optim",
         "transformers.models.llama.modeling_llama",

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tetherlm.corpus.corpus import Corpus, open_corpus
-from tetherlm.jobs import launch, summaries
+from tetherlm.jobs import preflight, summaries
 from tetherlm.progress import Callback
 from tetherlm.settings import (
     EvalSettings,
@@ -30,7 +30,7 @@ def train_grpo(*, tokenizer: Any = None, callback: Callback | None = None, **opt
     a `datasets.Dataset`, and a reward a function. `callback` gets each step's line of metrics.
     """
     settings = GrpoSettings.parse(options)
-    return _returned(launch.grpo(settings, tokenizer, callback), settings.output_dir)
+    return _returned(preflight.grpo(settings, tokenizer, callback), settings.output_dir)
 
 
 def train_sft(*, tokenizer: Any = None, callback: Callback | None = None, **options: Any) -> RunResult:
@@ -39,7 +39,7 @@ def train_sft(*, tokenizer: Any = None, callback: Callback | None = None, **opti
     `model`, `tokenizer` and `callback` are as in `train_grpo`, and `examples` as its `prompts`.
     """
     settings = SftSettings.parse(options)
-    return _returned(launch.sft(settings, tokenizer, callback), settings.output_dir)
+    return _returned(preflight.sft(settings, tokenizer, callback), settings.output_dir)
 
 
 def pretrain(*, callback: Callback | None = None, **options: Any) -> RunResult:
@@ -49,12 +49,12 @@ def pretrain(*, callback: Callback | None = None, **options: Any) -> RunResult:
     """
     loaded = _take_loaded_tokenizer(options)
     settings = PretrainSettings.parse(options)
-    return _returned(launch.pretrain(settings, loaded.get("tokenizer"), callback), settings.output_dir)
+    return _returned(preflight.pretrain(settings, loaded.get("tokenizer"), callback), settings.output_dir)
 
 
 def evaluate(*, tokenizer: Any = None, **options: Any) -> dict[str, Any]:
     """Measure `model` on `prompts` by `reward`. Returns what `tetherlm eval --json` prints."""
-    return launch.evaluate(EvalSettings.parse(options), tokenizer)
+    return preflight.evaluate(EvalSettings.parse(options), tokenizer)
 
 
 def generate(model: Any, prompt: Any = "", *, tokenizer: Any = None, **options: Any) -> list[str]:
@@ -63,12 +63,12 @@ def generate(model: Any, prompt: Any = "", *, tokenizer: Any = None, **options: 
     With `output` they go to that file, and none is returned.
     """
     settings = GenerateSettings.parse({"model": model, "prompt": prompt, **options})
-    return [row["completion"] for row in launch.generate(settings, tokenizer)]
+    return [row["completion"] for row in preflight.generate(settings, tokenizer)]
 
 
 def merge(model: str | os.PathLike[str], output_dir: str | os.PathLike[str], **options: Any) -> Path:
     """Write a plain model, of an adapter and its base or of a checkpoint. Returns its folder."""
-    return launch.merge(MergeSettings.parse({"model": model, "output_dir": output_dir, **options}))
+    return preflight.merge(MergeSettings.parse({"model": model, "output_dir": output_dir, **options}))
 
 
 def ingest(
@@ -78,7 +78,7 @@ def ingest(
     loaded = _take_loaded_tokenizer(options)
     is_several = isinstance(files, Iterable) and not isinstance(files, str)
     named = {"files": list(files) if is_several else files} | ({} if store is None else {"store": store})
-    return launch.ingest(IngestSettings.parse(named | options), texts=texts, **loaded)
+    return preflight.ingest(IngestSettings.parse(named | options), texts=texts, **loaded)
 
 
 def _take_loaded_tokenizer(options: dict[str, Any]) -> dict[str, Any]:

@@ -260,20 +260,10 @@ class TaskOptions(EpisodeOptions, ChatOptions, ColumnOptions):
         return self
 
 
-class RunOptions(MemoryOptions, ModelOptions):
-    """What the training jobs share."""
+class TrainingOptions(MemoryOptions, ModelOptions):
+    """How a model is trained, by a job or by a user's own loop."""
 
-    output_dir: PathText = option(..., "The run's folder. The same command resumes it.", resumable=True)
-    overwrite: bool = option(False, "Start again in a folder that holds a run.", resumable=True)
-    dry_run: bool = option(False, "Check the settings and data, show the plan, and stop.", resumable=True)
-    max_steps: int | None = option(None, "Optimizer steps to take; epochs repeat as needed.", ge=1)
-    learning_rate: float | None = option(
-        None, "The default depends on the job and the model.", ge=0, le=_LARGEST
-    )
-    lr_scheduler_type: Literal["constant", "linear", "cosine"] = option("constant", "The rate after warm-up.")
     max_grad_norm: float = option(1.0, "Clip the gradient to this norm; 0 does not clip.", ge=0)
-    warmup_steps: int = option(0, "Steps over which the learning rate rises.", ge=0)
-    warmup_ratio: float = option(0.0, "The same, as a share of all steps.", ge=0, le=1)
     weight_decay: float = option(
         0.0, "AdamW's decay, of all weights but norms and biases.", ge=0, le=_LARGEST
     )
@@ -292,6 +282,33 @@ class RunOptions(MemoryOptions, ModelOptions):
     save_dtype: Literal["float32", "bfloat16", "float16"] = option(
         "float32", "The precision of model/.", resumable=True
     )
+
+    @model_validator(mode="after")
+    def _shardable(self) -> Self:
+        if self.load_in_4bit and self.shard:
+            raise InputError("Weights in 4 bits cannot be sharded. Drop load_in_4bit or shard.")
+        return self
+
+
+class TrainerSettings(TrainingOptions, ChatOptions):
+    """The options of `tetherlm.Trainer`."""
+
+    reference: Source = option(None, "The reference model, if not the starting one. False keeps none.")
+
+
+class RunOptions(TrainingOptions):
+    """What the training jobs share."""
+
+    output_dir: PathText = option(..., "The run's folder. The same command resumes it.", resumable=True)
+    overwrite: bool = option(False, "Start again in a folder that holds a run.", resumable=True)
+    dry_run: bool = option(False, "Check the settings and data, show the plan, and stop.", resumable=True)
+    max_steps: int | None = option(None, "Optimizer steps to take; epochs repeat as needed.", ge=1)
+    learning_rate: float | None = option(
+        None, "The default depends on the job and the model.", ge=0, le=_LARGEST
+    )
+    lr_scheduler_type: Literal["constant", "linear", "cosine"] = option("constant", "The rate after warm-up.")
+    warmup_steps: int = option(0, "Steps over which the learning rate rises.", ge=0)
+    warmup_ratio: float = option(0.0, "The same, as a share of all steps.", ge=0, le=1)
     save_steps: int | None = option(
         None, "Steps between checkpoints; by default, every five minutes.", resumable=True, ge=1
     )
@@ -304,11 +321,9 @@ class RunOptions(MemoryOptions, ModelOptions):
     )
 
     @model_validator(mode="after")
-    def _compatible(self) -> Self:
+    def _one_warm_up(self) -> Self:
         if self.warmup_steps and self.warmup_ratio:
             raise InputError("warmup_steps and warmup_ratio both set the warm-up. Keep one.")
-        if self.load_in_4bit and self.shard:
-            raise InputError("Weights in 4 bits cannot be sharded. Drop load_in_4bit or shard.")
         return self
 
 

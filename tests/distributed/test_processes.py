@@ -21,7 +21,7 @@ from tests.scenarios import (
 )
 from tests.tuning import PROMPTS
 from tetherlm.errors import InputError, RunError
-from tetherlm.training.optimizer import Optimizer
+from tetherlm.trainer.optimizer import Optimizer
 
 
 def test_two_processes_equal_one_though_the_work_divides_unevenly(inputs, unbroken, tmp_path):

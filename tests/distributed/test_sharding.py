@@ -18,7 +18,7 @@ from tests.scenarios import (
     train,
 )
 from tests.tiny import save_tiny
-from tetherlm.training import state_files
+from tetherlm.trainer import state_files
 
 SHARD = {"shard": True}
 

@@ -7,7 +7,7 @@ import torch
 
 from tests.tiny import byte_tokenizer, tiny_model
 from tests.tuning import logged, tune
-from tetherlm.rollout.live import LiveEpisode
+from tetherlm.rollout.generation import Generation
 
 
 def add(a: int, b: int) -> int:
@@ -32,13 +32,13 @@ def model_for(tokenizer, **overrides):
 @contextmanager
 def speaking(turns):
     """Each episode's nth turn is the ids `turns[n]`, whatever is sampled."""
-    add_sampled = LiveEpisode.add_sampled
+    add_sampled = Generation.add_sampled
 
     def scripted(live, token, logp):
         earlier_turns = sum(first > second for first, second in zip(live.mask, live.mask[1:], strict=False))
         add_sampled(live, turns[earlier_turns][len(live.turn)], logp)
 
-    with mock.patch.object(LiveEpisode, "add_sampled", scripted):
+    with mock.patch.object(Generation, "add_sampled", scripted):
         yield
 
 

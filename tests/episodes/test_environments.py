@@ -7,9 +7,9 @@ from tests.episodes.scripted import call, inserted_text, play
 from tests.scenarios import record
 from tests.tiny import byte_tokenizer
 from tests.tuning import logged
+from tetherlm.chat.text_codec import TextCodec
 from tetherlm.cli.main import main
 from tetherlm.errors import InputError, RewardError
-from tetherlm.models.tokenizing import Tokenizing
 
 QWEN = byte_tokenizer("qwen2_5")
 
@@ -203,9 +203,9 @@ def test_the_last_turn_is_heard_but_not_answered_and_half_a_character_is_escaped
 
 
 def test_a_huge_reply_is_cut_off_without_being_tokenized_whole(tmp_path, monkeypatch):
-    lengths, encode = [], Tokenizing.encode
+    lengths, encode = [], TextCodec.encode
     monkeypatch.setattr(
-        Tokenizing,
+        TextCodec,
         "encode",
         lambda self, texts, *rest: lengths.extend(map(len, texts)) or encode(self, texts, *rest),
     )

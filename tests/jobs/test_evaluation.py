@@ -9,7 +9,7 @@ import tetherlm
 from tests.tiny import save_tiny, tiny_model, tiny_tokenizer
 from tests.tuning import PROMPTS, digit_share, logged, saved_weights, tune
 from tetherlm.jobs.evaluate import evaluation
-from tetherlm.jobs.evaluate.passes import pass_at_k
+from tetherlm.jobs.evaluate.pass_at_k import pass_at_k
 from tetherlm.jobs.evaluate.statistics import t_quantile
 
 

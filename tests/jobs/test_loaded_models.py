@@ -9,10 +9,10 @@ import tetherlm
 from tests.models.comparing import routed
 from tests.tiny import tiny_model, tiny_tokenizer
 from tests.tuning import PROMPTS, digit_share, logged, saved_weights, tune
-from tetherlm.models.adapters import Lora
-from tetherlm.models.loading import load_for_training
-from tetherlm.models.origins import Loading
-from tetherlm.models.source import ModelSource
+from tetherlm.models.io.adapters import Lora
+from tetherlm.models.io.loading import load_for_training
+from tetherlm.models.io.origins import LoadOptions
+from tetherlm.models.io.source import ModelSource
 
 
 def test_using_a_model_leaves_it_as_it_was(tmp_path):
@@ -64,5 +64,5 @@ def test_hub_kernels_are_chosen_on_the_training_device_and_with_a_backward(tiny_
         "transformers.modeling_utils.kernelize",
         lambda model, **_: seen.append((model.device.type, model.kernels_mode)),
     ):
-        load_for_training(ModelSource(model), Loading(torch.float32), Lora())
+        load_for_training(ModelSource(model), LoadOptions(torch.float32), Lora())
     assert seen[-1] == ("cpu", Mode.TRAINING)

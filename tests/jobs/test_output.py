@@ -9,7 +9,7 @@ import tetherlm
 from tests.tiny import END, stock_logps, tiny_model, tiny_tokenizer
 from tests.tuning import PROMPTS, digit_share, tune
 from tetherlm.cli.main import main
-from tetherlm.episodes.player import Player
+from tetherlm.episodes.runner import EpisodeRunner
 from tetherlm.errors import InputError
 
 SHORT = {"max_completion_length": 5, "device": "cpu"}
@@ -23,9 +23,9 @@ def test_generation_streams_in_order_and_does_not_depend_on_its_chunks(tiny_fold
     whole = tetherlm.generate(tiny_folder, prompts=PROMPTS, num_generations=2, **SHORT)
     monkeypatch.setattr("tetherlm.jobs.generate.many.ROWS", 4)
     on_disk, output = [], tmp_path / "new" / "out.jsonl"
-    play = Player._play
+    play = EpisodeRunner._play
     monkeypatch.setattr(
-        Player, "_play", lambda *arguments: on_disk.append(len(rows_in(output))) or play(*arguments)
+        EpisodeRunner, "_play", lambda *arguments: on_disk.append(len(rows_in(output))) or play(*arguments)
     )
     assert tetherlm.generate(tiny_folder, prompts=PROMPTS, num_generations=2, output=output, **SHORT) == []
     rows = rows_in(output)

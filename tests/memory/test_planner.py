@@ -17,13 +17,13 @@ from tests.scenarios import assert_equal_to_rounding
 from tests.tiny import save_tiny, tiny_model
 from tests.tuning import logged, tune
 from tetherlm import TetherError
+from tetherlm.chat.text_codec import TextCodec
 from tetherlm.distributed.world import World
 from tetherlm.errors import InputError
 from tetherlm.memory import gauges
 from tetherlm.memory.plan import Plan, Workload
 from tetherlm.memory.planner import Planner
-from tetherlm.models.source import ModelSource
-from tetherlm.models.tokenizing import Tokenizing
+from tetherlm.models.io.source import ModelSource
 from tetherlm.rollout import decoder
 from tetherlm.rollout.engine import Engines
 from tetherlm.training.learner import Learner
@@ -207,9 +207,9 @@ def test_what_cannot_fit_is_refused_before_any_weight_exists(
 
 
 def test_a_huge_prompt_is_skipped_without_tokenizing_all_of_it(tiny_folder, tmp_path, monkeypatch):
-    seen, encode = [], Tokenizing.encode
+    seen, encode = [], TextCodec.encode
     monkeypatch.setattr(
-        Tokenizing, "encode", lambda self, texts: seen.extend(map(len, texts)) or encode(self, texts)
+        TextCodec, "encode", lambda self, texts: seen.extend(map(len, texts)) or encode(self, texts)
     )
     tune(tiny_folder, tmp_path, prompts=["a", "b" * 8_000_000], on_long_prompt="skip", max_steps=1)
     assert {row["prompt"] for row in logged(tmp_path, "samples")} == {"a"}

@@ -3,13 +3,13 @@
 import torch
 
 from tests.tiny import END, stock_logps
-from tetherlm.models.episode import Episode
-from tetherlm.models.language_model import LanguageModel
-from tetherlm.models.layers import our_forwards
+from tetherlm.models.forward.language_model import LanguageModel
+from tetherlm.models.forward.layers import our_forwards
+from tetherlm.ops.episode import Episode
 from tetherlm.ops.sampling import sample_key
 from tetherlm.rollout.check import settle_route
 from tetherlm.rollout.engine import Engines
-from tetherlm.rollout.sampling import Sampling
+from tetherlm.rollout.sampling import SamplingParams
 from tetherlm.rollout.scheduler import Capacity
 
 TILE = 2**20
@@ -31,20 +31,20 @@ EPISODES = [
 ]
 
 
-def routed(module, route=None, longest=64, **aids):
+def routed(module, route=None, longest=64, **optimizations):
     """Our forwards stay on the module. Outside our passes they are stock."""
     _KEPT_OPEN.append(our_forwards(module))
     _KEPT_OPEN[-1].__enter__()
-    return LanguageModel(module, route or settle_route(module, longest, **aids))
+    return LanguageModel(module, route or settle_route(module, longest, **optimizations))
 
 
 def starts(prompts=PROMPTS, size=3):
     return [(prompt, sample_key(row, place)) for row, prompt in enumerate(prompts) for place in range(size)]
 
 
-def engine_for(model, sampling, slots=64, rooms=8, seats=16, prefill_tokens=64):
+def engine_for(model, sampling, slots=64, prompt_slots=8, group_size=16, prefill_tokens=64):
     engines = model if isinstance(model, Engines) else Engines(model)
-    return engines.new(sampling, Capacity(slots, rooms, seats, 32, prefill_tokens))
+    return engines.new(sampling, Capacity(slots, prompt_slots, group_size, 32, prefill_tokens))
 
 
 def ids_of(sampled):
@@ -88,7 +88,9 @@ def assert_sampled_as_stock(module, sampled):
 
 
 def assert_samples_as_stock(model, prompts=PROMPTS, size=3, length=7, engines=None):
-    sampled = engine_for(engines or model, Sampling(length, (END,), 0.8)).complete(starts(prompts, size))
+    sampled = engine_for(engines or model, SamplingParams(length, (END,), 0.8)).complete(
+        starts(prompts, size)
+    )
     assert_sampled_as_stock(model.module, sampled)
     return sampled
 

@@ -21,13 +21,13 @@ from tests.models.comparing import (
 )
 from tests.tiny import END, FAST_FAMILIES, HYBRID, tiny_model, tiny_tokenizer
 from tetherlm.jobs.opening import routed
-from tetherlm.models.adapters import Lora
-from tetherlm.models.architecture import auto_class
-from tetherlm.models.loading import load_for_training
-from tetherlm.models.origins import Loading
-from tetherlm.models.saving import save_model
-from tetherlm.models.source import ModelSource
-from tetherlm.rollout.sampling import Sampling
+from tetherlm.models.io.adapters import Lora
+from tetherlm.models.io.architecture import auto_class
+from tetherlm.models.io.loading import load_for_training
+from tetherlm.models.io.origins import LoadOptions
+from tetherlm.models.io.saving import save_model
+from tetherlm.models.io.source import ModelSource
+from tetherlm.rollout.sampling import SamplingParams
 
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 _ROUTED = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
@@ -143,14 +143,14 @@ def stored_keys(folder):
 def check_family(family, folder):
     """Scoring, sampling over turns, saving back, and the default LoRA. Returns the route."""
     stock = save_family(family, folder / "start")
-    source, how = ModelSource(str(folder / "start")), Loading(torch.float32)
+    source, how = ModelSource(str(folder / "start")), LoadOptions(torch.float32)
     with ExitStack() as stack:
         loaded = load_for_training(source, how, Lora())
         model = routed(stack, loaded.module, 64)
         assert_close(model.score(EPISODES, 1.0, TILE).logps, expected_logps(stock, EPISODES))
         assert_scores_as_stock(model)
         assert_sampled_as_stock(
-            stock, play_turns(engine_for(model, Sampling(9, (END, *range(20, 30)))), starts(size=2))
+            stock, play_turns(engine_for(model, SamplingParams(9, (END, *range(20, 30)))), starts(size=2))
         )
         save_model(folder / "whole", model.module, source.files_to_save(), torch.float32, loaded.masters)
     assert stored_keys(folder / "whole") == stored_keys(folder / "start")

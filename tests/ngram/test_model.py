@@ -7,8 +7,8 @@ from transformers import AutoModelForCausalLM
 from tests.models.comparing import assert_samples_as_stock, assert_scores_as_stock, routed, warnings_in
 from tests.tiny import END, tiny_tokenizer
 from tetherlm.errors import InputError
-from tetherlm.models.saving import save_model
-from tetherlm.models.source import ModelSource
+from tetherlm.models.io.saving import save_model
+from tetherlm.models.io.source import ModelSource
 from tetherlm.ngram import NgramConfig, NgramModel
 from tetherlm.ngram.training import label_logps
 

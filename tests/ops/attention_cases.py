@@ -38,9 +38,9 @@ def decode_inputs(rows, dtype=torch.float32, heads=4, key_heads=2, widths=(8, 4)
     listed = [(room, length, place) for room, (length, places) in enumerate(rows) for place in places]
     listed = [listed[index] for index in torch.randperm(len(listed))]
     rooms, lengths, places = torch.tensor(listed).T.contiguous()
-    seats = max(len(places) for _, places in rows) + 1
+    group_size = max(len(places) for _, places in rows) + 1
     members = [(rooms == room).nonzero()[:, 0].tolist() for room in range(len(rows))]
-    table = torch.tensor([[-1] * (seats - len(seated)) + seated for seated in members])
+    table = torch.tensor([[-1] * (group_size - len(seated)) + seated for seated in members])
     sizes = [(len(rows), int(lengths.max()) + 1), (len(listed) + 2, int(places.max()) + 2)]
     cache = LayerCache(
         *(torch.randn(n, key_heads, room, width).to(dtype) for n, room in sizes for width in widths)

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.ops import attention_cases as cases
-from tetherlm.ops.attention import BLOCK_QUERIES, Visibility, tree_attention
+from tetherlm.ops.attention import BLOCK_QUERIES, TreeMask, tree_attention
 from tetherlm.ops.decode_attention import LayerCache, decode_attention
 from tetherlm.ops.tree import TokenTree
 
@@ -26,7 +26,7 @@ def test_tree_attention_equals_each_sequence_alone(branches, options, block):
     ]
     expected, grad = torch.stack(alone), torch.randn(len(tree), 4, 6)
     with mock.patch.dict(BLOCK_QUERIES, cpu=block):
-        output = tree_attention(query, key, value, Visibility.of(tree), options)
+        output = tree_attention(query, key, value, TreeMask.of(tree), options)
     torch.testing.assert_close(output, expected)
     torch.testing.assert_close(*(torch.autograd.grad(one, inputs, grad) for one in (output, expected)))
 

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from tests.ops import attention_cases as cases
 from tests.ops.kernels.twins import DTYPES, assert_equal_to_rounding
-from tetherlm.ops.attention import Visibility
+from tetherlm.ops.attention import TreeMask
 from tetherlm.ops.backend import PYTORCH
 from tetherlm.ops.decode_attention import LayerCache
 from tetherlm.ops.logits import LogitTransform
@@ -49,8 +49,8 @@ def test_the_product_for_few_rows(dtype, rows, outputs, depth, biased):
 )
 def test_tree_attention(dtype, branches, options, widths, key_heads, cached):
     tree = TokenTree.of(branches)
-    whole, cached = Visibility.of(tree), min(cached, len(tree) - 1)
-    visibility = Visibility(whole.first - cached, whole.end - cached, whole.positions, len(tree) - cached)
+    whole, cached = TreeMask.of(tree), min(cached, len(tree) - 1)
+    visibility = TreeMask(whole.first - cached, whole.end - cached, whole.positions, len(tree) - cached)
     torch.manual_seed(len(tree))
     shapes = [(6, visibility.queries, widths[0]), *((key_heads, len(tree), width) for width in widths)]
     inputs = [torch.randn(shape).to(dtype).transpose(0, 1) for shape in shapes]

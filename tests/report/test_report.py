@@ -14,7 +14,7 @@ from tetherlm.report import findings, signs, tables, write_report
 from tetherlm.report.charts import Curve, chart
 from tetherlm.report.conversations import transcript
 from tetherlm.report.held_out import same_prompts
-from tetherlm.report.history import Point, Run, read_runs
+from tetherlm.report.history import Point, RunHistory, read_runs
 from tetherlm.report.page import render
 from tetherlm.report.trends import trend
 
@@ -75,7 +75,9 @@ def test_noise_is_seldom_called_a_change(reuse):
     noise, false_alarms = random.Random(0).gauss, 0
     for _ in range(200):
         values = [value for _ in range(30) for value in [noise(0, 1)] * reuse]
-        change = trend(Run("", {"settings": {"num_iterations": reuse}}, {"reward": points(values)}), "reward")
+        change = trend(
+            RunHistory("", {"settings": {"num_iterations": reuse}}, {"reward": points(values)}), "reward"
+        )
         false_alarms += change.rose or change.fell
     assert false_alarms <= 6
 

@@ -1,6 +1,6 @@
 """Judges and batches with the dull fields filled in."""
 
-from tetherlm.rewards.judge import Judge, RewardBatch
+from tetherlm.rewards.reward_set import RewardBatch, RewardSet
 from tetherlm.settings import TaskOptions
 
 
@@ -9,7 +9,7 @@ def judge(*rewards, environment_rewards=(), files=None, environment_factory=None
     settings = settings.model_copy(
         update={"reward": list(rewards) or None, "environment_factory": environment_factory}
     )
-    return Judge(settings, environment_rewards=environment_rewards, files=files)
+    return RewardSet(settings, environment_rewards=environment_rewards, files=files)
 
 
 def batch(*completions, answer=None, **fields):

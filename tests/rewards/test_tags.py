@@ -3,7 +3,7 @@ from tokenizers import AddedToken
 
 from tests.rewards.making import batch, judge
 from tests.tiny import tiny_tokenizer
-from tetherlm.rewards.judge import SpecialTokens
+from tetherlm.rewards.reward_set import SpecialTokens
 
 THOUGHT = "[THINK]3[/THINK]7"
 

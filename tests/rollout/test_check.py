@@ -21,8 +21,8 @@ from tests.models.comparing import (
 from tests.ops.kernels.conftest import arithmetic_as_on_a_gpu, kernels  # noqa: F401  (fixtures)
 from tests.ops.kernels.twins import DEVICE, flex_on_any_device
 from tests.tiny import tiny_model
-from tetherlm.models import layers
-from tetherlm.models.adapters import add_lora
+from tetherlm.models.forward import layers
+from tetherlm.models.io.adapters import add_lora
 from tetherlm.ops.backend import PYTORCH
 from tetherlm.ops.decode_attention import LayerCache, decode_attention
 

@@ -20,12 +20,12 @@ from tests.models.comparing import (
 from tests.tiny import END, HYBRID, tiny_model, tiny_tokenizer
 from tetherlm.errors import RunError
 from tetherlm.memory.costs import cache_bytes_per_token
-from tetherlm.models.route import Route
-from tetherlm.models.source import ModelSource
-from tetherlm.rollout.sampling import Sampling
+from tetherlm.models.forward.route import Route
+from tetherlm.models.io.source import ModelSource
+from tetherlm.rollout.sampling import SamplingParams
 
 # Several end ids, so that rows finish at many different steps.
-RAGGED = Sampling(9, (END, 6, 7, 8, 9, 10))
+RAGGED = SamplingParams(9, (END, 6, 7, 8, 9, 10))
 both_paths = pytest.mark.parametrize("fast", [True, False], ids=["fast", "plain"])
 
 
@@ -66,10 +66,10 @@ def test_every_end_id_of_the_generation_config_is_honoured(fast):
     model = on_path(module, fast)
     end_ids = ModelSource(module, tiny_tokenizer()).end_ids()
     assert end_ids == (1, 6)
-    [free] = sample(model, [([3], 0)], Sampling(3, ()))
+    [free] = sample(model, [([3], 0)], SamplingParams(3, ()))
     assert (free.ids, free.stop) == ([4, 6, 5], "length")
     for room in (2, 3):
-        [ended] = sample(model, [([3], 0)], Sampling(room, end_ids))
+        [ended] = sample(model, [([3], 0)], SamplingParams(room, end_ids))
         assert (ended.ids, ended.stop, len(ended.logps)) == ([4, 6], "end", 2)
 
 
@@ -81,7 +81,7 @@ def test_the_tokenizers_end_id_counts_too():
 @both_paths
 def test_sampler_and_loss_agree_at_temperature_one_half(fast):
     model = on_path(bigram_model([[0.0, 1.0], [0.0, 1.0]]), fast)
-    group = sample(model, starts([[0]], 8), Sampling(1, (), 0.5))
+    group = sample(model, starts([[0]], 8), SamplingParams(1, (), 0.5))
     assert next(one.logps for one in group if one.ids == [1]) == pytest.approx([-0.127], abs=5e-4)
     assert model.score(episodes_of(([0], [[1]])), 0.5, TILE)[0].item() == pytest.approx(-0.127, abs=5e-4)
 
@@ -94,7 +94,7 @@ def test_frequencies_follow_the_softmax_whatever_the_generation_config_says(fast
     settings = {"min_p": 0.99, "top_k": 1, "repetition_penalty": 5.0, "suppress_tokens": [2], "num_beams": 2}
     module.generation_config.update(do_sample=True, **settings)
     group = sample(
-        on_path(module, fast), starts([[2, 0]], 4000), Sampling(3, (), 1.5), slots=4000, seats=4000
+        on_path(module, fast), starts([[2, 0]], 4000), SamplingParams(3, (), 1.5), slots=4000, group_size=4000
     )
     counts = Counter(tuple(one.ids) for one in group)
     observed, expected = torch.tensor([counts[tuple(ids)] for ids in sequences]), 4000 * shares
@@ -109,7 +109,7 @@ def test_ids_are_trained_as_sampled_though_their_text_is_another_token():
     logits = torch.zeros(6, 6)
     logits[2, he] = logits[he, llo] = 8
     model = routed(bigram_model(logits))
-    [one] = sample(model, [([2], 0)], Sampling(2, ()))
+    [one] = sample(model, [([2], 0)], SamplingParams(2, ()))
     assert one.ids == [he, llo]
     assert_close(model.score([one.episode], 1.0, TILE)[0], logits.log_softmax(1)[[2, he], one.ids])
     assert model.score(episodes_of(([2], [[hello]])), 1.0, TILE)[0] < -8
@@ -119,14 +119,16 @@ def test_ids_are_trained_as_sampled_though_their_text_is_another_token():
 @pytest.mark.parametrize("family", ["gemma2", "qwen3_5_text"])
 def test_turns_do_not_depend_on_batching_order_or_path(fast, family):
     shape = HYBRID if family == "qwen3_5_text" else {}
-    wanted, sampling = [*starts(size=4), ([9, 9], 1)], Sampling(14, RAGGED.end_ids, 0.8)
+    wanted, sampling = [*starts(size=4), ([9, 9], 1)], SamplingParams(14, RAGGED.end_ids, 0.8)
     expected = play_turns(engine_for(routed(tiny_model(family, **shape)), sampling), wanted)
     assert_sampled_as_stock(tiny_model(family, **shape), expected)
     assert len({tuple(live.mask) for live in expected}) > 5
     model = on_path(tiny_model(family, **shape), fast)
-    for capacity in [{"slots": 3, "rooms": 2, "seats": 2}, {"rooms": 1}, {"prefill_tokens": 1}][
-        : 3 if fast else 1
-    ]:
+    for capacity in [
+        {"slots": 3, "prompt_slots": 2, "group_size": 2},
+        {"prompt_slots": 1},
+        {"prefill_tokens": 1},
+    ][: 3 if fast else 1]:
         assert ids_of(play_turns(engine_for(model, sampling, **capacity), wanted)) == ids_of(expected)
     assert ids_of(play_turns(engine_for(model, sampling, slots=10), wanted[::-1])) == ids_of(expected)[::-1]
     assert sample(model, [], sampling) == []
@@ -135,8 +137,8 @@ def test_turns_do_not_depend_on_batching_order_or_path(fast, family):
 @both_paths
 def test_a_turn_ends_where_the_caller_says(fast):
     model = on_path(tiny_model(), fast)
-    [free] = sample(model, [([4], 0)], Sampling(6, ()))
-    [cut] = sample(model, [([4], 0)], Sampling(6, (), stops=lambda turn: list(turn) == free.ids[:3]))
+    [free] = sample(model, [([4], 0)], SamplingParams(6, ()))
+    [cut] = sample(model, [([4], 0)], SamplingParams(6, (), stops=lambda turn: list(turn) == free.ids[:3]))
     assert (cut.ids, cut.stop) == (free.ids[:3], "asked")
 
 
@@ -144,7 +146,7 @@ def test_a_turn_ends_where_the_caller_says(fast):
 @pytest.mark.parametrize("options", [{"temperature": 0}, {"top_k": 1}, {"top_p": 1e-6}])
 def test_greedy_choices_equal_stock_generate(options, fast):
     twin = tiny_model()
-    sampled = sample(on_path(tiny_model(), fast), starts(size=1), Sampling(8, (END,), **options))
+    sampled = sample(on_path(tiny_model(), fast), starts(size=1), SamplingParams(8, (END,), **options))
     for prompt, one in zip(PROMPTS, sampled, strict=True):
         assert prompt + one.ids == twin.generate(torch.tensor([prompt]), max_new_tokens=8)[0].tolist()
 
@@ -170,13 +172,13 @@ def test_a_freed_slot_is_refilled_at_once():
 def test_the_plain_path_prefills_each_prompt_once_in_one_padded_batch():
     model = routed(tiny_model("bloom"))
     computed = computed_by(model)
-    assert_sampled_as_stock(tiny_model("bloom"), sample(model, starts(PROMPTS[:2], 4), Sampling(3, ())))
+    assert_sampled_as_stock(tiny_model("bloom"), sample(model, starts(PROMPTS[:2], 4), SamplingParams(3, ())))
     assert computed == [2 * 5, 8, 8, 8]
 
 
 def test_a_sequence_may_fill_the_context():
     model = routed(tiny_model("gpt2", max_position_embeddings=8))
-    [one] = sample(model, [([4, 5, 6], 0)], Sampling(5, ()))
+    [one] = sample(model, [([4, 5, 6], 0)], SamplingParams(5, ()))
     assert len(one.ids) == 5
     assert_close(torch.tensor(one.logps), expected_logps(model.stock, [one.episode]))
 
@@ -187,7 +189,7 @@ def test_logits_that_are_not_finite_stop_the_run(options, fast):
     model = on_path(tiny_model(), fast)
     model.head.weight.data[5] = torch.nan
     with pytest.raises(RunError, match="not finite"):
-        sample(model, starts(), Sampling(3, (END,), **options))
+        sample(model, starts(), SamplingParams(3, (END,), **options))
 
 
 def test_the_cache_holds_keys_and_values_for_each_layer_and_key_head():

@@ -13,7 +13,7 @@ from tests.models.comparing import (
     warnings_in,
 )
 from tests.tiny import tiny_model
-from tetherlm.models.adapters import add_lora
+from tetherlm.models.io.adapters import add_lora
 from tetherlm.rollout.engine import Engines
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")

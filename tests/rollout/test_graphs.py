@@ -22,19 +22,19 @@ from tests.scenarios import assert_equal_to_rounding, record
 from tests.tiny import END, FAST_FAMILIES, HYBRID, tiny_model
 from tests.tuning import tune
 from tetherlm.jobs import opening
-from tetherlm.models import layers
-from tetherlm.models.language_model import LanguageModel
+from tetherlm.models.forward import layers
+from tetherlm.models.forward.language_model import LanguageModel
 from tetherlm.ops.backend import PYTORCH
 from tetherlm.rollout.check import settle_route
 from tetherlm.rollout.decoder import Decoder
 from tetherlm.rollout.engine import Engine, Engines
-from tetherlm.rollout.sampling import Sampling
+from tetherlm.rollout.sampling import SamplingParams
 from tetherlm.rollout.scheduler import Capacity
 
 KERNELS = dataclasses.replace(
     PYTORCH, decode_attention=lambda *arguments: PYTORCH.decode_attention(*arguments)
 )
-RAGGED = Sampling(30, (END, 6, 7, 8))
+RAGGED = SamplingParams(30, (END, 6, 7, 8))
 
 
 @pytest.fixture
@@ -109,9 +109,9 @@ def test_a_graph_that_is_faulty_at_load_is_not_used(cuda, fault, caplog):
     assert (str(model.route), cuda.mode) == ("fast, kernels", 0)
 
 
-def tune_with(monkeypatch, model, folder, **aids):
+def tune_with(monkeypatch, model, folder, **optimizations):
     monkeypatch.setattr(
-        opening, "settle_route", lambda module, longest, _: settle_route(module, longest, **aids)
+        opening, "settle_route", lambda module, longest, _: settle_route(module, longest, **optimizations)
     )
     tune(model, folder, max_steps=2)
     return record(folder)
@@ -179,7 +179,7 @@ def test_a_step_neither_reads_a_value_nor_uploads_one(family):
     model = routed(tiny_model(family, pad_token_id=None))
     backend = dataclasses.replace(PYTORCH, decode_attention=lambda query, *_: query)
     model = LanguageModel(model.module, dataclasses.replace(model.route, backend=backend))
-    decoder = Decoder(model, Sampling(4, (END,), top_k=5, top_p=0.9), Capacity(2, 1, 2, 3, 64))
+    decoder = Decoder(model, SamplingParams(4, (END,), top_k=5, top_p=0.9), Capacity(2, 1, 2, 3, 64))
     with torch.no_grad(), Operations() as operations:
         decoder._step(2)
     assert "argmax" in operations.names

@@ -17,7 +17,7 @@ from tetherlm.errors import Interrupted, RewardError, RunError
 from tetherlm.jobs.grpo.job import GrpoJob
 from tetherlm.jobs.pretrain.job import PretrainJob
 from tetherlm.runs.folder import RunFolder
-from tetherlm.training.optimizer import Optimizer
+from tetherlm.trainer.optimizer import Optimizer
 
 JOBS = {"reuse": GrpoJob, "ngram": PretrainJob}
 REWARD_FILE = """

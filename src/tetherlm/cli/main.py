@@ -13,7 +13,7 @@ from tetherlm import settings as options
 from tetherlm.cli.flags import parse_flags
 from tetherlm.corpus.corpus import open_corpus
 from tetherlm.errors import InputError, RunError, TetherError
-from tetherlm.jobs import launch, summaries
+from tetherlm.jobs import preflight, summaries
 from tetherlm.report import write_report
 from tetherlm.runs import strict_json
 from tetherlm.text import show, visible
@@ -28,12 +28,12 @@ class Command(NamedTuple):
 
 
 def _generate(settings: options.GenerateSettings) -> str:
-    texts = [row["completion"] for row in launch.generate(settings)]
+    texts = [row["completion"] for row in preflight.generate(settings)]
     return ("\n---\n" if any("\n" in text for text in texts) else "\n").join(texts)
 
 
 def _ingest(settings: options.IngestSettings) -> str:
-    with launch.ingest(settings) as corpus:
+    with preflight.ingest(settings) as corpus:
         return summaries.of_corpus(corpus)
 
 
@@ -44,20 +44,20 @@ def _inspect(settings: options.InspectSettings) -> str:
 
 
 COMMANDS = {
-    "grpo": Command(options.GrpoSettings, lambda settings: summaries.of_run(launch.grpo(settings))),
-    "sft": Command(options.SftSettings, lambda settings: summaries.of_run(launch.sft(settings))),
+    "grpo": Command(options.GrpoSettings, lambda settings: summaries.of_run(preflight.grpo(settings))),
+    "sft": Command(options.SftSettings, lambda settings: summaries.of_run(preflight.sft(settings))),
     "eval": Command(
         options.EvalSettings,
-        lambda settings: summaries.of_evaluation(launch.evaluate(settings)),
-        lambda settings: [launch.evaluate(settings)],
+        lambda settings: summaries.of_evaluation(preflight.evaluate(settings)),
+        lambda settings: [preflight.evaluate(settings)],
     ),
-    "generate": Command(options.GenerateSettings, _generate, launch.generate),
+    "generate": Command(options.GenerateSettings, _generate, preflight.generate),
     "report": Command(
         options.ReportSettings, lambda settings: str(write_report(settings.runs, settings.output))
     ),
-    "merge": Command(options.MergeSettings, lambda settings: str(launch.merge(settings))),
+    "merge": Command(options.MergeSettings, lambda settings: str(preflight.merge(settings))),
     "pretrain": Command(
-        options.PretrainSettings, lambda settings: summaries.of_run(launch.pretrain(settings))
+        options.PretrainSettings, lambda settings: summaries.of_run(preflight.pretrain(settings))
     ),
     "ingest": Command(options.IngestSettings, _ingest),
     "inspect": Command(options.InspectSettings, _inspect),

@@ -4,11 +4,11 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tetherlm.episodes.asking import Asker
+from tetherlm.episodes.prompt_builder import PromptBuilder
 from tetherlm.errors import InputError
 from tetherlm.ops.tree import common_length
 from tetherlm.prompts.prompt_set import Prompt
-from tetherlm.rewards.judge import Judge
+from tetherlm.rewards.reward_set import RewardSet
 
 log = logging.getLogger(__name__)
 
@@ -68,9 +68,14 @@ class PromptChecker:
     """Called on batches of rows, it raises for a bad one, and says of each other whether to keep it."""
 
     def __init__(
-        self, asker: Asker, judge: Judge, limits: PromptLimits, skips_long: bool, unknown_id: int | None
+        self,
+        prompt_builder: PromptBuilder,
+        judge: RewardSet,
+        limits: PromptLimits,
+        skips_long: bool,
+        unknown_id: int | None,
     ) -> None:
-        self._asker, self._judge, self._limits = asker, judge, limits
+        self._prompt_builder, self._judge, self._limits = prompt_builder, judge, limits
         self._skips_long, self._unknown_id = skips_long, unknown_id
         self.lengths = Lengths()
 
@@ -81,10 +86,10 @@ class PromptChecker:
             except InputError:
                 self._judge.check_columns(prompt.columns)  # A missing column is the likelier cause.
                 raise
-        encoder, context = self._asker.encoder, self._limits.context
-        rendered = [encoder.render(self._asker.ask(prompt)) for prompt in prompts]
+        encoder, context = self._prompt_builder.encoder, self._limits.context
+        rendered = [encoder.render(self._prompt_builder.ask(prompt)) for prompt in prompts]
         # Tokenizing the whole of a huge prompt could take more memory than training does.
-        huge = [bool(context and encoder.tokenizing.surely_exceeds(one.text, context)) for one in rendered]
+        huge = [bool(context and encoder.codec.surely_exceeds(one.text, context)) for one in rendered]
         encoded = iter(
             encoder.encode_rendered([one for one, skip in zip(rendered, huge, strict=True) if not skip])
         )
@@ -106,7 +111,7 @@ class PromptChecker:
             )
             self._unknown_id = None
         # An environment may supply the whole prompt.
-        if (ids or not self._asker.toolkit.factories) and (reason := self._limits.problem(ids)):
+        if (ids or not self._prompt_builder.tool_set.factories) and (reason := self._limits.problem(ids)):
             raise InputError(f"{prompt.location}: {reason}")
         self.lengths.add(ids)
         return True

@@ -3,19 +3,19 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tetherlm.episodes.counterpart import Counterpart, Response
-from tetherlm.episodes.groups import Exchange, PlayedEpisode
-from tetherlm.models.chat import Ask
-from tetherlm.models.template import Message, Messages
-from tetherlm.models.tokenizing import Tokenizing
-from tetherlm.models.turns import Turns
-from tetherlm.rollout.live import LiveEpisode
+from tetherlm.chat.prompt_encoder import ChatPrompt
+from tetherlm.chat.template import Message, Messages
+from tetherlm.chat.text_codec import TextCodec
+from tetherlm.chat.turns import Turns
+from tetherlm.episodes.environment import EnvironmentSession, Response
+from tetherlm.episodes.groups import PlayedEpisode, Transcript
+from tetherlm.rollout.generation import Generation
 
 
 class Rules(NamedTuple):
     """What all of a job's conversations share. With no `turns`, an episode is one turn."""
 
-    tokenizing: Tokenizing
+    codec: TextCodec
     turns: Turns | None
     reads_calls: bool
     most_rounds: int | None
@@ -25,9 +25,9 @@ class Rules(NamedTuple):
 @dataclass(eq=False)
 class Conversation:
     rules: Rules
-    ask: Ask
-    counterpart: Counterpart
-    live: LiveEpisode
+    ask: ChatPrompt
+    session: EnvironmentSession
+    live: Generation
     # The prompt's system message, if it has one.
     system: Messages
     messages: Messages = field(default_factory=list)
@@ -47,7 +47,7 @@ class Conversation:
         # The last turn's calls are not run. But `user_reply` still hears it, since a game may be won there.
         may_call = self._rounds != rules.most_rounds or not self.messages[-1].get("tool_calls")
         is_heard = rules.turns is not None and live.stop == "end" and may_call
-        return is_heard and self.counterpart.responds_to(self.messages[-1])
+        return is_heard and self.session.responds_to(self.messages[-1])
 
     def take_response(self, response: Response) -> list[int]:
         """The tokens to insert. There are none if the episode ends here."""
@@ -61,7 +61,7 @@ class Conversation:
         assert self.rules.turns
         # Tokenizing the whole of a huge result could take more memory than training does.
         text = "".join(message["content"] for message in response.messages)
-        if self.rules.tokenizing.surely_exceeds(text, self.live.tokens_left):
+        if self.rules.codec.surely_exceeds(text, self.live.tokens_left):
             self._is_cut_off = True
             return []
         ids = self.rules.turns.inserted(response.messages, self.ask.location, self.system)
@@ -79,7 +79,7 @@ class Conversation:
             not self._is_cut_off,
             last["content"],
             last["content"] if rules.reads_calls else self._text(skips_special_tokens=False),
-            Exchange(self.messages, self._calls, self._errors) if rules.turns else None,
+            Transcript(self.messages, self._calls, self._errors) if rules.turns else None,
         )
 
     def _parsed(self) -> Message | None:
@@ -93,4 +93,4 @@ class Conversation:
         turn = self._last_turn
         # An end token that is not special stays, unless tags are kept: it may be a full stop.
         ended = turn[-1] in self.live.sampling.end_ids and not skips_special_tokens
-        return self.rules.tokenizing.decode(turn[:-1] if ended else turn, skips_special_tokens)
+        return self.rules.codec.decode(turn[:-1] if ended else turn, skips_special_tokens)

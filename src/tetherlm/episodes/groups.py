@@ -4,12 +4,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from tetherlm.models.episode import Episode
-from tetherlm.models.template import Messages
+from tetherlm.chat.template import Messages
+from tetherlm.ops.episode import Episode
 
 
 @dataclass(frozen=True)
-class Exchange:
+class Transcript:
     """The turns of an episode with tools or a user's replies, after its prompt."""
 
     messages: Messages
@@ -26,7 +26,7 @@ class PlayedEpisode:
     finished: bool
     text: str
     text_with_tags: str = ""
-    exchange: Exchange | None = None
+    exchange: Transcript | None = None
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tetherlm.chat.text_codec import TextCodec
 from tetherlm.episodes.groups import EpisodeReward, Group
-from tetherlm.episodes.player import Played, Round
 from tetherlm.episodes.randomness import seeded
-from tetherlm.models.tokenizing import Tokenizing
+from tetherlm.episodes.runner import Played, Round
 from tetherlm.ops.sampling import sample_key
 from tetherlm.prompts.prompt_set import Prompt
-from tetherlm.rewards.judge import Judge, RewardBatch
+from tetherlm.rewards.reward_set import RewardBatch, RewardSet
 from tetherlm.rewards.tags import SpecialTokens
 
 
@@ -21,8 +21,8 @@ class TrainerState(NamedTuple):
 
 
 def reward_groups(
-    judge: Judge,
-    tokenizing: Tokenizing,
+    judge: RewardSet,
+    codec: TextCodec,
     prompts: Sequence[Prompt],
     played: Played,
     round: Round,
@@ -43,7 +43,7 @@ def reward_groups(
         [owner.location for owner in owners],
         *state,
         completions_with_tags=[one.text_with_tags for one in episodes],
-        special_tokens=SpecialTokens.of(tokenizing.tokenizer, ids),
+        special_tokens=SpecialTokens.of(codec.tokenizer, ids),
         messages=[one.exchange.messages for one in episodes if one.exchange] or None,
         environments=played.environments,
     )

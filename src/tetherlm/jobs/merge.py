@@ -8,12 +8,12 @@ import torch
 from tetherlm import files
 from tetherlm.errors import InputError, RunError, TetherError
 from tetherlm.files import expand_home
-from tetherlm.jobs.sources import located
-from tetherlm.models.adapters import without_peft
-from tetherlm.models.origins import Checkpointed
-from tetherlm.models.saving import save_model
-from tetherlm.models.source import ModelSource
+from tetherlm.models.io.adapters import without_peft
+from tetherlm.models.io.origins import FromCheckpoint
+from tetherlm.models.io.saving import save_model
+from tetherlm.models.io.source import ModelSource
 from tetherlm.settings import MergeSettings
+from tetherlm.trainer.resolve_model import located
 
 
 def merge(settings: MergeSettings) -> Path:
@@ -25,7 +25,7 @@ def merge(settings: MergeSettings) -> Path:
     source = ModelSource(
         located(settings.model, settings.trust_remote_code), None, settings.trust_remote_code
     )
-    if not (source.is_adapter or isinstance(source.origin, Checkpointed)):
+    if not (source.is_adapter or isinstance(source.origin, FromCheckpoint)):
         raise InputError(f"{settings.model} is a whole model, not an adapter. It can be served as it is.")
     # An adapter that was trained on four bits is merged into those very values.
     module = source.load(torch.float32, dequantised=True)

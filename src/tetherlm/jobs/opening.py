@@ -9,18 +9,16 @@ from torch import Tensor, nn
 
 from tetherlm.distributed.devices import choose_dtype
 from tetherlm.errors import InputError
-from tetherlm.jobs.process import returning_freed_memory
-from tetherlm.jobs.sources import stored_start
 from tetherlm.memory.fixed import Machine
 from tetherlm.memory.forecast import Tuning, fixes_for, forecast, refuse_what_cannot_fit
 from tetherlm.memory.plan import Workload
-from tetherlm.models import quantising
-from tetherlm.models.adapters import Lora, without_peft
-from tetherlm.models.language_model import LanguageModel
-from tetherlm.models.layers import our_forwards
-from tetherlm.models.loading import load_for_training, load_for_use
-from tetherlm.models.origins import Given, Loading, Random
-from tetherlm.models.source import ModelSource
+from tetherlm.models.forward.language_model import LanguageModel
+from tetherlm.models.forward.layers import our_forwards
+from tetherlm.models.io import quantising
+from tetherlm.models.io.adapters import Lora, without_peft
+from tetherlm.models.io.loading import load_for_training, load_for_use
+from tetherlm.models.io.origins import InMemory, LoadOptions, RandomInit
+from tetherlm.models.io.source import ModelSource
 from tetherlm.ngram import NgramModel
 from tetherlm.ops.backend import Backend
 from tetherlm.ops.linear import HAS_BFLOAT16
@@ -29,6 +27,8 @@ from tetherlm.ops.native.library import CompilerError, library
 from tetherlm.rollout.check import settle_route
 from tetherlm.settings import ModelOptions, RunOptions
 from tetherlm.text import first_line
+from tetherlm.trainer.resolve_model import stored_start
+from tetherlm.trainer.runtime import returning_freed_memory
 from tetherlm.training.run import Run
 
 log = logging.getLogger(__name__)
@@ -72,7 +72,7 @@ def open_for_training(
     device, shards = run.world.device, options.shard and run.world.size > 1
     if options.shard and not shards:
         log.info("--shard divides the model among the processes that torchrun starts, and there is only one.")
-    if shards and isinstance(source.origin, Given):
+    if shards and isinstance(source.origin, InMemory):
         log.info("With shard, the loaded model is left as it is. The tuned one is in the run's folder.")
     if shards:
         run.stack.enter_context(returning_freed_memory())
@@ -84,13 +84,13 @@ def open_for_training(
     run.everywhere(lambda: _refuse_from_shapes(source, tuning, workload, machine, device, options.memory))
 
     first_release = run.began_in_first_release
-    how = Loading(
+    how = LoadOptions(
         machine.dtype, device, options.load_in_4bit, False, not (options.dry_run or shards), first_release
     )
     with returning_freed_memory():
         loaded = load_for_training(source, how, lora, shards)
     # A new model's weights follow from its settings, but differ by rounding between processors.
-    is_new = isinstance(source.origin, Random)
+    is_new = isinstance(source.origin, RandomInit)
     run.require_same(model_fingerprint="ngram" if is_new else loaded.fingerprint)
     run.require_same_where_stored(source.identity())
     model = routed(run.stack, loaded.module, longest)
@@ -119,7 +119,7 @@ def _refuse_from_shapes(
     four_bit = (
         tuning.four_bit or source.origin.four_bit or quantising.stored_method(source.config) == "bitsandbytes"
     )
-    given = list(source.origin.module.parameters()) if isinstance(source.origin, Given) else []
+    given = list(source.origin.module.parameters()) if isinstance(source.origin, InMemory) else []
     if tuning.rank == 0 and not all(weight.requires_grad for weight in given):
         tuning = Tuning(None)  # The planner counts what is trained, once it has the model.
     needs = forecast(source.skeleton(), tuning._replace(four_bit=four_bit), workload, machine)
@@ -128,7 +128,7 @@ def _refuse_from_shapes(
     fixes += ["lower --lora-r"] * ((tuning.rank or 0) > 64) + ["load it in 4 bits (--load-in-4bit)"] * bool(
         tuning.rank and not four_bit
     )
-    fixes += ["lower --width or --context"] * isinstance(source.origin, Random)
+    fixes += ["lower --width or --context"] * isinstance(source.origin, RandomInit)
     refuse_what_cannot_fit(needs, device, budget, fixes, any(weight.device == device for weight in given))
 
 

@@ -5,22 +5,22 @@ import math
 from contextlib import ExitStack, closing
 from datetime import datetime
 
-from tetherlm.episodes.asking import Asker
+from tetherlm.chat.prompt_encoder import PromptEncoder
+from tetherlm.chat.turns import Turns
 from tetherlm.episodes.checking import PromptChecker, PromptLimits
 from tetherlm.episodes.conversation import Rules
-from tetherlm.episodes.player import Player
+from tetherlm.episodes.prompt_builder import PromptBuilder
+from tetherlm.episodes.runner import EpisodeRunner
 from tetherlm.episodes.stops import StopStrings
 from tetherlm.errors import InputError
 from tetherlm.jobs.user_code import UserCode
 from tetherlm.memory.plan import EPISODE_BYTES, SAMPLED_TOKEN_BYTES, Workload
 from tetherlm.memory.planner import Planner
-from tetherlm.models.chat import PromptEncoder
-from tetherlm.models.source import ModelSource
-from tetherlm.models.turns import Turns
+from tetherlm.models.io.source import ModelSource
 from tetherlm.progress import Progress
 from tetherlm.prompts.prompt_set import PromptSet, load_prompts
 from tetherlm.rollout.engine import Engines
-from tetherlm.rollout.sampling import Sampling
+from tetherlm.rollout.sampling import SamplingParams
 from tetherlm.settings import TaskOptions
 
 log = logging.getLogger(__name__)
@@ -34,15 +34,15 @@ class Task:
     ) -> None:
         self._options, self._code = options, code
         self._encoder = encoder = PromptEncoder(source.tokenizer, options, today)
-        self._asker = Asker(encoder, code.toolkit)
+        self._prompt_builder = PromptBuilder(encoder, code.tool_set)
         self._limits = PromptLimits(source.limit, source.vocab_size, options.max_completion_length)
         skips_long, unknown_id = options.on_long_prompt == "skip", getattr(source.config, "unknown_id", None)
-        self._checker = PromptChecker(self._asker, code.judge, self._limits, skips_long, unknown_id)
+        self._checker = PromptChecker(self._prompt_builder, code.judge, self._limits, skips_long, unknown_id)
         self.end_ids = source.end_ids(encoder.template)
         self._rules = Rules(
-            encoder.tokenizing,
+            encoder.codec,
             self._turns(),
-            code.toolkit.has_tools,
+            code.tool_set.has_tools,
             options.max_tool_calling_iterations,
             options.skip_special_tokens,
         )
@@ -54,11 +54,11 @@ class Task:
             self._options,
             accept=self._checker,
             on_progress=lambda rows: progress("Checking prompts", rows),
-            may_be_empty=bool(self._code.toolkit.factories),
+            may_be_empty=bool(self._code.tool_set.factories),
         )
         stack.enter_context(closing(loaded))
         self._code.judge.check_columns(loaded.column_names)
-        self._code.toolkit.check_columns(loaded.column_names)
+        self._code.tool_set.check_columns(loaded.column_names)
         if loaded.skipped:
             log.warning("Skipped %d of %d prompts as too long.", loaded.skipped, loaded.skipped + len(loaded))
         return loaded
@@ -71,7 +71,7 @@ class Task:
     @property
     def longest_episode(self) -> int:
         known = self.longest_prompt + self._options.max_completion_length
-        return (self._limits.context or known) if self._code.toolkit.factories else known
+        return (self._limits.context or known) if self._code.tool_set.factories else known
 
     def workload(
         self, groups: int, group_size: int, keeps_reference: bool = False, processes: int = 1
@@ -89,17 +89,17 @@ class Task:
             data_bytes=groups * group_size * (EPISODE_BYTES + length * SAMPLED_TOKEN_BYTES),
         )
 
-    def sampling(self) -> Sampling:
+    def sampling(self) -> SamplingParams:
         options = self._options
-        stops = StopStrings(options.stop_strings, self._encoder.tokenizing) if options.stop_strings else None
-        return Sampling(options.max_completion_length, self.end_ids, options.temperature, stops=stops)
+        stops = StopStrings(options.stop_strings, self._encoder.codec) if options.stop_strings else None
+        return SamplingParams(options.max_completion_length, self.end_ids, options.temperature, stops=stops)
 
-    def player(self, engines: Engines, planner: Planner) -> Player:
-        return Player(engines, planner, self._asker, self._rules, self._limits)
+    def player(self, engines: Engines, planner: Planner) -> EpisodeRunner:
+        return EpisodeRunner(engines, planner, self._prompt_builder, self._rules, self._limits)
 
     def _turns(self) -> Turns | None:
-        toolkit, template = self._code.toolkit, self._encoder.template
-        if not (toolkit.has_tools or toolkit.has_replies):
+        tool_set, template = self._code.tool_set, self._encoder.template
+        if not (tool_set.has_tools or tool_set.has_replies):
             return None
         if template is None:
             raise InputError(
@@ -107,5 +107,5 @@ class Task:
                 "Pass --chat-template-path chatml-tools, with --chat auto."
             )
         turns = Turns(template, self.end_ids)
-        turns.check(toolkit.has_tools, toolkit.has_replies)
+        turns.check(tool_set.has_tools, tool_set.has_replies)
         return turns

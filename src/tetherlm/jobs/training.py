@@ -13,24 +13,24 @@ from tetherlm.files import expand_home
 from tetherlm.jobs.opening import Trainable
 from tetherlm.memory.plan import Plan, Workload
 from tetherlm.memory.planner import Planner
-from tetherlm.models.language_model import LanguageModel
-from tetherlm.models.layers import remove_our_forwards
-from tetherlm.models.source import ModelSource
+from tetherlm.models.forward.language_model import LanguageModel
+from tetherlm.models.forward.layers import remove_our_forwards
+from tetherlm.models.io.source import ModelSource
 from tetherlm.ngram import NgramModel
 from tetherlm.progress import Callback, Progress
 from tetherlm.readers.addresses import redact
 from tetherlm.runs.folder import REPLACEABLE
 from tetherlm.settings import RunOptions, flag
+from tetherlm.trainer.optimizer import Adam, Optimizer, Schedule
 from tetherlm.training.job import Job
 from tetherlm.training.learner import Learner
 from tetherlm.training.loop import Loop
-from tetherlm.training.optimizer import Adam, Optimizer, Schedule
 from tetherlm.training.recorder import Recorder, Recording
 from tetherlm.training.result import RunResult
 from tetherlm.training.run import Kind, Run, open_run
 
 if TYPE_CHECKING:  # FSDP2 is slow to import.
-    from tetherlm.training.sharded import ShardedModel
+    from tetherlm.trainer.sharded import ShardedModel
 
 # Fingerprints of their content stand in for these, so that files may move.
 _COMPARED_BY_CONTENT = ("model", "reference", "prompts", "examples", "corpus", "reward", "chat_template_path")
@@ -120,7 +120,7 @@ def copy_of_start(run: Run, trainable: Trainable) -> LanguageModel:
 def sharded(
     run: Run, whole: LanguageModel, masters: dict[str, torch.Tensor], takes_weights: bool
 ) -> "ShardedModel":
-    from tetherlm.training.sharded import ShardedModel
+    from tetherlm.trainer.sharded import ShardedModel
 
     model = ShardedModel(whole, masters, run.world, takes_weights)
     run.stack.callback(remove_our_forwards, model.module)
@@ -142,7 +142,7 @@ def make_learner(
     optimizer: Optimizer
     model = whole
     if trainable.shards:
-        from tetherlm.training.sharded import ShardedOptimizer
+        from tetherlm.trainer.sharded import ShardedOptimizer
 
         planner.release()
         model = sharded(run, whole, trainable.masters, takes_weights=True)

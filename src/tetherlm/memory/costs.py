@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from tetherlm.memory.plan import Workload
-from tetherlm.models.check import probe_episodes
-from tetherlm.models.language_model import LanguageModel
-from tetherlm.models.packing import packed_bytes
+from tetherlm.models.forward.check import probe_episodes
+from tetherlm.models.forward.language_model import LanguageModel
+from tetherlm.models.forward.packing import packed_bytes
 from tetherlm.ngram import NgramModel
 from tetherlm.ops.attention import BLOCK_QUERIES
 from tetherlm.ops.backend import PYTORCH

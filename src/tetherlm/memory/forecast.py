@@ -14,8 +14,8 @@ from tetherlm.memory import gauges
 from tetherlm.memory.costs import GAPS, LOGIT_BYTES
 from tetherlm.memory.fixed import Machine, Weights, fixed_parts
 from tetherlm.memory.plan import Workload
-from tetherlm.models.architecture import text_modules
-from tetherlm.models.quantising import FOUR_BIT_BYTES
+from tetherlm.models.io.architecture import text_modules
+from tetherlm.models.io.quantising import FOUR_BIT_BYTES
 from tetherlm.text import size_text
 
 # The libraries that loading imports, and what the load check leaves behind.

@@ -16,8 +16,8 @@ from tetherlm.memory.costs import LOGIT_BYTES, Footprint, costs_of
 from tetherlm.memory.fixed import Machine, Weights, fixed_parts
 from tetherlm.memory.forecast import fixes_for, refusal
 from tetherlm.memory.plan import PREFIX_MULTIPLE, Plan, Workload
-from tetherlm.models.language_model import LanguageModel
-from tetherlm.models.route import AidFailed
+from tetherlm.models.forward.language_model import LanguageModel
+from tetherlm.models.forward.route import OptimizationFailed
 from tetherlm.text import size_text
 
 log = logging.getLogger(__name__)
@@ -125,7 +125,7 @@ class Planner:
         while True:
             try:
                 return work(self.plan)
-            except AidFailed as failure:
+            except OptimizationFailed as failure:
                 self._model.fall_back(failure)
                 self._plan_again()
             except torch.OutOfMemoryError:

@@ -34,7 +34,7 @@ class AttentionOptions(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Visibility:
+class TreeMask:
     """Query i sees key j when `first[j] <= i < end[j]`. The queries belong to the last keys, in order.
 
     The tensors are on the CPU, with one entry a key. Earlier keys, if there are any, come from a cache.
@@ -47,7 +47,7 @@ class Visibility:
     _derived: dict[Hashable, object] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, tree: TokenTree) -> "Visibility":
+    def of(cls, tree: TokenTree) -> "TreeMask":
         return cls(torch.arange(len(tree)), torch.tensor(tree.ends), torch.tensor(tree.positions), len(tree))
 
     def once(self, derive: Callable[..., T], *arguments: Hashable) -> T:
@@ -66,14 +66,14 @@ class _Block(NamedTuple):
 
 
 def tree_attention(
-    query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, options: AttentionOptions
+    query: Tensor, key: Tensor, value: Tensor, visibility: TreeMask, options: AttentionOptions
 ) -> Tensor:
     """`(N, heads, Dv)`, for `query (N, heads, D)`, `key (K, key heads, D)` and `value (K, key heads, Dv)`."""
     blocks = visibility.once(_blocks, options.window, query.device)
     return _BlockAttention.apply(query, key, value, options.sinks, blocks, options)
 
 
-def _blocks(visibility: Visibility, window: int | None, device: torch.device) -> list[_Block]:
+def _blocks(visibility: TreeMask, window: int | None, device: torch.device) -> list[_Block]:
     blocks, size = [], BLOCK_QUERIES[device.type]
     own_positions = visibility.positions[-visibility.queries :]
     for start in range(0, visibility.queries, size):

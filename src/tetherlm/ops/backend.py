@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from tetherlm.ops import attention, decode_attention, logits, sampling
-from tetherlm.ops.attention import AttentionOptions, Visibility
+from tetherlm.ops.attention import AttentionOptions, TreeMask
 from tetherlm.ops.decode_attention import DecodeRows, LayerCache
 from tetherlm.ops.logits import LogitTransform
 
 
 @dataclass(frozen=True)
 class Backend:
-    tree_attention: Callable[[Tensor, Tensor, Tensor, Visibility, AttentionOptions], Tensor]
+    tree_attention: Callable[[Tensor, Tensor, Tensor, TreeMask, AttentionOptions], Tensor]
     decode_attention: Callable[[Tensor, Tensor, Tensor, LayerCache, DecodeRows, AttentionOptions], Tensor]
     sample: Callable[[Tensor, Tensor, Tensor, LogitTransform], tuple[Tensor, Tensor]]
     tile_sums: Callable[[Tensor, Tensor, LogitTransform], Tensor]

@@ -41,8 +41,8 @@ def decode_attention(
     cache.keys[slots, :, places] = key
     cache.values[slots, :, places] = value
     used, written, longest = int(slots.max()) + 1, int(places.max()) + 1, int(lengths.max())
-    rooms, seats = (members >= 0).nonzero(as_tuple=True)
-    seated = members[rooms, seats]
+    rooms, group_size = (members >= 0).nonzero(as_tuple=True)
+    seated = members[rooms, group_size]
     # Large keys need q.k in full precision.
     queries = query.unflatten(1, (key.shape[1], -1)).float() * options.scale
 
@@ -51,7 +51,7 @@ def decode_attention(
         by_room = by_row[members].transpose(1, 2).flatten(2, 3)
         products = (by_room @ stored.float()).unflatten(2, (members.shape[1], -1))
         result = products.new_zeros(*by_row.shape[:3], stored.shape[3])
-        return result.index_copy_(0, seated, products[rooms, :, seats])
+        return result.index_copy_(0, seated, products[rooms, :, group_size])
 
     def with_completions(by_row: Tensor, stored: Tensor) -> Tensor:
         by_slot = by_row.new_zeros(used, *by_row.shape[1:]).index_copy_(0, slots, by_row)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tetherlm.ops.attention import AttentionOptions, Visibility
+from tetherlm.ops.attention import AttentionOptions, TreeMask
 from tetherlm.ops.backend import PYTORCH, Backend
 from tetherlm.ops.decode_attention import DecodeRows, LayerCache
 from tetherlm.ops.logits import LogitTransform
@@ -70,7 +70,7 @@ class Comparison:
         def results(attend: Callable[..., Tensor], dtype: torch.dtype) -> list[Tensor]:
             leaves = [part.to(dtype, copy=True).requires_grad_(self.backward) for part in inputs]
             with torch.set_grad_enabled(self.backward):
-                output = attend(*leaves, Visibility.of(tree), options)
+                output = attend(*leaves, TreeMask.of(tree), options)
             return [output, *(torch.autograd.grad(output, leaves, grad.to(dtype)) if self.backward else ())]
 
         ours, plain = (

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from tetherlm.report import signs
-from tetherlm.report.history import Run, number_at
+from tetherlm.report.history import RunHistory, number_at
 from tetherlm.report.trends import Change, held_out_change, late_mean, trend
 from tetherlm.report.wording import number, percent, steps
 
@@ -20,7 +20,7 @@ class Verdict:
     reasons: list[str] = field(default_factory=list)
 
 
-def outcome(run: Run) -> str:
+def outcome(run: RunHistory) -> str:
     if not run.last_step:
         return "No step has finished yet."
     if run.is_supervised:
@@ -38,7 +38,7 @@ def outcome(run: Run) -> str:
     return f"No completion was scored in {steps(run.last_step)}."
 
 
-def best_model(run: Run) -> str | None:
+def best_model(run: RunHistory) -> str | None:
     best = (run.record.get("result") or {}).get("best")
     if (step := number_at(best, "step")) is None:
         return None
@@ -56,7 +56,7 @@ def _at_kl(kl: float | None) -> str:
     return "" if kl is None else f", at a KL of {number(kl)} nats a completion"
 
 
-def verdicts(run: Run) -> list[Verdict]:
+def verdicts(run: RunHistory) -> list[Verdict]:
     if not run.last_step:
         return []
     if run.is_supervised:
@@ -71,7 +71,7 @@ def verdicts(run: Run) -> list[Verdict]:
     return [learning, health, _tool_use(run)] if uses_tools else [learning, health]
 
 
-def _learning(run: Run) -> Verdict:
+def _learning(run: RunHistory) -> Verdict:
     question = "Is it learning?"
     held_out, training = held_out_change(run), trend(run, "reward")
     greedy = held_out_change(run, "greedy")
@@ -110,7 +110,7 @@ def _noise_remark(change: Change) -> str:
     )
 
 
-def _by_signs(run: Run, question: str, found: list[str], aim: str) -> Verdict:
+def _by_signs(run: RunHistory, question: str, found: list[str], aim: str) -> Verdict:
     if found:
         answer = f"{len(found)} sign{'s' if len(found) > 1 else ''} to check in the samples"
         return Verdict(question, "warn", answer, found)
@@ -126,7 +126,7 @@ def _by_signs(run: Run, question: str, found: list[str], aim: str) -> Verdict:
     return Verdict(question, "good", "None of the usual signs", reasons)
 
 
-def _tool_use(run: Run) -> Verdict:
+def _tool_use(run: RunHistory) -> Verdict:
     question = "Do its tool calls work?"
     calls, errors = late_mean(run, "tool_calls"), late_mean(run, "tool_error_share")
     if calls == 0 or errors is None:
@@ -142,14 +142,14 @@ def _tool_use(run: Run) -> Verdict:
     return Verdict(question, "warn", "Many of them fail", reasons)
 
 
-def _distillation_outcome(run: Run) -> str:
+def _distillation_outcome(run: RunHistory) -> str:
     if kl := trend(run, "kl"):
         return f"The KL to the reference {kl} nats a completion in {steps(run.last_step)}."
     latest = number(late_mean(run, "kl"))
     return f"The KL to the reference is {latest} nats a completion after {steps(run.last_step)}."
 
 
-def _supervised_outcome(run: Run) -> str:
+def _supervised_outcome(run: RunHistory) -> str:
     for key, name in [("held_out_loss", "Held-out loss"), ("loss", "Training loss")]:
         if key in run.latest:
             step, loss = run.latest[key]
@@ -158,7 +158,7 @@ def _supervised_outcome(run: Run) -> str:
     return f"No loss was logged in {steps(run.last_step)}."
 
 
-def _falling(run: Run, key: str, name: str) -> Verdict:
+def _falling(run: RunHistory, key: str, name: str) -> Verdict:
     question, change = "Is it learning?", trend(run, key)
     if change is None or change.margin is None:
         return Verdict(question, "unsure", "Too early to tell")
@@ -170,7 +170,7 @@ def _falling(run: Run, key: str, name: str) -> Verdict:
     return Verdict(question, "unsure", "No clear change", reasons)
 
 
-def _overfitting(run: Run) -> Verdict:
+def _overfitting(run: RunHistory) -> Verdict:
     question = "Is it overfitting?"
     since = run.before["step"] if run.before else 0  # The held-out set may have changed on resume.
     points = [point for point in run.series.get("held_out_loss", []) if point.first_step >= since]

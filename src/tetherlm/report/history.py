@@ -38,7 +38,7 @@ class Point(NamedTuple):
 
 
 @dataclass
-class Run:
+class RunHistory:
     name: str
     record: Row
     series: dict[str, list[Point]] = field(default_factory=dict)
@@ -85,7 +85,7 @@ def number_at(value: Any, *keys: str | int) -> float | None:
     return value if type(value) in (int, float) and abs(value) < _LARGEST else None
 
 
-def read_runs(folders: Sequence[Path]) -> list[Run]:
+def read_runs(folders: Sequence[Path]) -> list[RunHistory]:
     if not folders:
         raise InputError("There is no run to report on. Give at least one output folder.")
     names = [Path(os.path.normpath(folder.absolute())).name for folder in folders]
@@ -104,12 +104,12 @@ def read_runs(folders: Sequence[Path]) -> list[Run]:
     return runs
 
 
-def _read_run(folder: Path, name: str) -> Run:
+def _read_run(folder: Path, name: str) -> RunHistory:
     stored = record.read(folder)
     if stored is None:
         problem = f"has no {record.NAME} from tetherlm" if folder.is_dir() else "is not a folder"
         raise InputError(f"{folder} {problem}. Give the --output-dir of a grpo, sft or pretrain run.")
-    run = Run(name, stored)
+    run = RunHistory(name, stored)
     _read_metrics(run, log_path(folder, "metrics"))
     _read_evals(run, log_path(folder, "evals"))
     samples = log_path(folder, "samples")
@@ -120,7 +120,7 @@ def _read_run(folder: Path, name: str) -> Run:
     return run
 
 
-def _read_metrics(run: Run, path: Path) -> None:
+def _read_metrics(run: RunHistory, path: Path) -> None:
     lines = _count_lines(path)
     rows = islice(_rows(path, run), lines)  # The run may still be writing.
     series = defaultdict(list)
@@ -136,7 +136,7 @@ def _read_metrics(run: Run, path: Path) -> None:
     run.series = dict(series)
 
 
-def _read_evals(run: Run, path: Path) -> None:
+def _read_evals(run: RunHistory, path: Path) -> None:
     for row in _spread(_rows(path, run), _count_lines(path), MOST_POINTS):
         if (reward := number_at(row, "sampled", "reward")) is not None:
             low, high = (number_at(row, "sampled", "interval", end) for end in (0, 1))
@@ -163,7 +163,7 @@ def _count_lines(path: Path) -> int:
         return sum(chunk.count(b"\n") for chunk in iter(lambda: file.read(1 << 20), b""))
 
 
-def _rows(path: Path, run: Run) -> Iterator[Row]:
+def _rows(path: Path, run: RunHistory) -> Iterator[Row]:
     if not path.exists():
         return
     noted = False

@@ -6,12 +6,12 @@ from functools import cache
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from tetherlm.report import conversations, findings, tables, wording
-from tetherlm.report.history import Run, number_at
+from tetherlm.report.history import RunHistory, number_at
 from tetherlm.report.panels import panels
 from tetherlm.text import visible
 
 
-def render(runs: Sequence[Run]) -> str:
+def render(runs: Sequence[RunHistory]) -> str:
     return _environment().get_template("report.html").render(runs=runs, charts=panels(runs))
 
 

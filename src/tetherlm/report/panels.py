@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from tetherlm.report.charts import Chart, Curve, chart
-from tetherlm.report.history import Point, Run
+from tetherlm.report.history import Point, RunHistory
 
 _PATH_POINTS = 20
 _MOST_REWARD_CHARTS = 12
@@ -38,7 +38,7 @@ _GRPO_MORE = [
 ]
 
 
-def panels(runs: Sequence[Run]) -> dict[str, list[Chart]]:
+def panels(runs: Sequence[RunHistory]) -> dict[str, list[Chart]]:
     """Charts in three groups: `lead` are large, `main` are small, and `more` are folded away."""
     if runs[0].is_supervised:
         held_out = [run.series.get("held_out_loss", []) for run in runs]
@@ -66,13 +66,13 @@ def panels(runs: Sequence[Run]) -> dict[str, list[Chart]]:
     return {name: [each for each in charts if each] for name, charts in groups.items()}
 
 
-def _metric(runs: Sequence[Run], key: str, title: str, note: str) -> Chart | None:
+def _metric(runs: Sequence[RunHistory], key: str, title: str, note: str) -> Chart | None:
     curves = [Curve(run.name, colour, run.series.get(key, [])) for colour, run in enumerate(runs)]
     return chart(title, note, curves, share=key.endswith("_share"), log=key in ("grad_norm", "seconds"))
 
 
 def _with_held_out(
-    runs: Sequence[Run], key: str, title: str, note: str, held_out: list[list[Point]]
+    runs: Sequence[RunHistory], key: str, title: str, note: str, held_out: list[list[Point]]
 ) -> Chart | None:
     alone = len(runs) == 1
     curves = [Curve("training", colour, run.series.get(key, [])) for colour, run in enumerate(runs)]
@@ -82,7 +82,7 @@ def _with_held_out(
     return chart(title, note, curves)
 
 
-def _reward_against_kl(run: Run, colour: int) -> Curve:
+def _reward_against_kl(run: RunHistory, colour: int) -> Curve:
     """The run's path, averaged over stretches of steps: single steps are too noisy in both directions."""
     kl_at = {point.last_step: point.mean for point in run.series.get("kl", ())}
     rewards = [point for point in run.series.get("reward", ()) if point.last_step in kl_at]

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from tetherlm.report.conversations import transcript, turns
-from tetherlm.report.history import Row, Run, number_at
+from tetherlm.report.history import Row, RunHistory, number_at
 from tetherlm.report.trends import held_out_change, late_mean, trend
 from tetherlm.report.wording import conversation, number, percent
 
@@ -14,11 +14,11 @@ _ENDING_CHARACTERS = 400
 _PIECE = 8
 
 
-def of_gaming(run: Run) -> list[str]:
+def of_gaming(run: RunHistory) -> list[str]:
     return [*_of_the_reward(run), *_of_the_kl(run), *of_degeneration(run)]
 
 
-def of_degeneration(run: Run) -> Iterator[str]:
+def of_degeneration(run: RunHistory) -> Iterator[str]:
     if (cut := trend(run, "truncated_share")) and cut.rose and cut.after > cut.before + 0.2:
         yield f"The share of completions cut off rose from {percent(cut.before)} to {percent(cut.after)}."
     if entropy := trend(run, "entropy"):
@@ -60,7 +60,7 @@ def _sampled_texts(row: Row) -> list[str]:
     return spoken or [conversation(row.get("completion"))]
 
 
-def _of_the_reward(run: Run) -> Iterator[str]:
+def _of_the_reward(run: RunHistory) -> Iterator[str]:
     training, held_out = trend(run, "reward"), held_out_change(run)
     if training and training.rose:
         is_current = run.after is not None and run.after["step"] >= 0.9 * run.last_step
@@ -78,7 +78,7 @@ def _of_the_reward(run: Run) -> Iterator[str]:
         yield f"Length {length} tokens. Is length what the reward should pay for?"
 
 
-def _of_the_kl(run: Run) -> Iterator[str]:
+def _of_the_kl(run: RunHistory) -> Iterator[str]:
     kl, length = late_mean(run, "kl"), late_mean(run, "completion_length") or 0
     late_reward, late_kl = (trend(run, key, after_step=run.last_step / 2) for key in ("reward", "kl"))
     stalled = late_reward is not None and not late_reward.rose
@@ -93,5 +93,5 @@ def _of_the_kl(run: Run) -> Iterator[str]:
         yield f"In the second half, KL {late_kl} with no clear gain in reward."
 
 
-def _has_negative_weight(run: Run) -> bool:
+def _has_negative_weight(run: RunHistory) -> bool:
     return any((number_at(weight) or 0) < 0 for weight in run.settings.get("reward_weights") or ())

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from tetherlm.report.held_out import same_prompts
-from tetherlm.report.history import Row, Run, number_at
+from tetherlm.report.history import Row, RunHistory, number_at
 from tetherlm.report.wording import MISSING, conversation, duration, number, percent, setting
 from tetherlm.text import size_text
 
@@ -57,7 +57,7 @@ def held_out_rows(evaluations: Sequence[Row]) -> list[tuple[str, list[Cell]]]:
     ]
 
 
-def held_out_sets(runs: Sequence[Run]) -> list[list[int]]:
+def held_out_sets(runs: Sequence[RunHistory]) -> list[list[int]]:
     """The places of the runs that were evaluated, in one list for each set of held-out prompts."""
     evaluated = {place: run.before for place, run in enumerate(runs) if run.before}
     sets: list[list[int]] = []
@@ -70,20 +70,20 @@ def held_out_sets(runs: Sequence[Run]) -> list[list[int]]:
     return sets
 
 
-def time_slices(run: Run) -> list[Slice]:
+def time_slices(run: RunHistory) -> list[Slice]:
     amounts = {label: run.total(key) for key, label in _PHASES.items() if key in run.series}
     amounts["other" if amounts else "training steps"] = run.total("seconds") - sum(amounts.values())
     return _slices(amounts, duration)
 
 
-def memory_slices(run: Run) -> list[Slice]:
+def memory_slices(run: RunHistory) -> list[Slice]:
     parts = (run.record.get("plan") or {}).get("parts") or {}
     return _slices(
         {name.replace("_", " "): number_at(value) or 0 for name, value in parts.items()}, size_text
     )
 
 
-def memory_figures(run: Run) -> list[tuple[str, str]]:
+def memory_figures(run: RunHistory) -> list[tuple[str, str]]:
     places = {
         "measured peak": ("peak_memory",),
         "planned": ("plan", "estimate"),
@@ -94,12 +94,12 @@ def memory_figures(run: Run) -> list[tuple[str, str]]:
     ]
 
 
-def plan_knobs(run: Run) -> Row:
+def plan_knobs(run: RunHistory) -> Row:
     plan = run.record.get("plan") or {}
     return {name: value for name, value in plan.items() if name not in ("budget", "estimate", "parts")}
 
 
-def answered_twice(run: Run) -> list[tuple[Row, Row]]:
+def answered_twice(run: RunHistory) -> list[tuple[Row, Row]]:
     """Held-out examples before and after, paired by prompt."""
     if not run.before or not run.after:
         return []
@@ -109,13 +109,13 @@ def answered_twice(run: Run) -> list[tuple[Row, Row]]:
     return pairs[:_SHOWN_EXAMPLES]
 
 
-def training_samples(run: Run) -> list[tuple[str, list[Row]]]:
+def training_samples(run: RunHistory) -> list[tuple[str, list[Row]]]:
     early, late = _one_a_prompt(run.early_samples), _one_a_prompt(reversed(run.late_samples))
     groups = [("Early in training", early[:_SHOWN_SAMPLES]), ("Late in training", late[:_SHOWN_SAMPLES])]
     return [(title, rows) for title, rows in groups if rows]
 
 
-def differing_settings(runs: Sequence[Run]) -> list[tuple[str, list[str]]]:
+def differing_settings(runs: Sequence[RunHistory]) -> list[tuple[str, list[str]]]:
     """Settings that differ, and data or code that differs under the same name."""
     rows = []
     for name in _keys(run.settings for run in runs):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from tetherlm.report.history import Point, Run, number_at
+from tetherlm.report.history import Point, RunHistory, number_at
 from tetherlm.report.wording import number
 
 _FEWEST_POINTS = 6
@@ -38,7 +38,7 @@ def window(points: Sequence[Point]) -> int:
     return 1 if len(points) < _FEWEST_POINTS else max(2, len(points) // 10)
 
 
-def trend(run: Run, key: str, *, after_step: float = 0) -> Change | None:
+def trend(run: RunHistory, key: str, *, after_step: float = 0) -> Change | None:
     """A metric's mean over the first tenth of the steps against the last tenth."""
     points = [point for point in run.series.get(key, ()) if point.step > after_step]
     if len(points) < 2:
@@ -54,13 +54,13 @@ def trend(run: Run, key: str, *, after_step: float = 0) -> Change | None:
     return Change(fmean(means[:width]), fmean(means[-width:]), margin)
 
 
-def late_mean(run: Run, key: str) -> float | None:
+def late_mean(run: RunHistory, key: str) -> float | None:
     """A metric's mean over the last tenth of the steps."""
     points = run.series.get(key)
     return fmean(point.mean for point in points[-window(points) :]) if points else None
 
 
-def held_out_change(run: Run, decoding: str = "sampled") -> Change | None:
+def held_out_change(run: RunHistory, decoding: str = "sampled") -> Change | None:
     """The first evaluation against the last. Treating them as independent errs on the side of doubt."""
     before, after = (number_at(row, decoding, "reward") for row in (run.before, run.after))
     if before is None or after is None:

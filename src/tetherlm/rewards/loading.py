@@ -22,7 +22,7 @@ LoadedFiles = dict[Path, ModuleType]
 _FORMS = "Write FILE.py:NAME or package.module:NAME."
 
 
-class Loaded(NamedTuple):
+class UserObject(NamedTuple):
     """`name` is for messages and metrics, `label` for run.json, and `code` for a fingerprint."""
 
     value: Callable[..., Any]
@@ -31,7 +31,7 @@ class Loaded(NamedTuple):
     code: bytes
 
 
-def load_object(spec: object, what: str, files: LoadedFiles | None = None) -> Loaded:
+def load_object(spec: object, what: str, files: LoadedFiles | None = None) -> UserObject:
     """`what` is its word in messages, such as "tool". Give all of one job's calls the same `files`."""
     if callable(spec):
         return _from_object(spec)
@@ -53,7 +53,7 @@ def load_object(spec: object, what: str, files: LoadedFiles | None = None) -> Lo
     homes = [module, sys.modules.get(getattr(value, "__module__", ""))]
     paths = [Path(path) for home in homes if (path := getattr(home, "__file__", None))]
     code = b"".join(path.read_bytes() for path in paths if path.is_file()) or code_of(value)
-    return Loaded(value, name.rpartition(".")[2], spec, code)
+    return UserObject(value, name.rpartition(".")[2], spec, code)
 
 
 def names_an_object(spec: str) -> bool:
@@ -63,12 +63,12 @@ def names_an_object(spec: str) -> bool:
     return is_module or source.endswith(".py") or spec.endswith(".py")
 
 
-def _from_object(value: Callable[..., Any]) -> Loaded:
+def _from_object(value: Callable[..., Any]) -> UserObject:
     named = value
     while isinstance(named, partial) and not hasattr(named, "__name__"):
         named = named.func
     name = str(getattr(named, "__name__", type(named).__name__)).strip("<>")
-    return Loaded(value, name, f"python:{name}", code_of(value))
+    return UserObject(value, name, f"python:{name}", code_of(value))
 
 
 def _member(subject: str, module: ModuleType, name: str) -> Callable[..., Any]:

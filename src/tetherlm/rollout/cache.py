@@ -4,20 +4,22 @@ from typing import NamedTuple
 
 import torch
 
-from tetherlm.models.hook import State
-from tetherlm.models.language_model import LanguageModel
+from tetherlm.models.forward.hook import State
+from tetherlm.models.forward.language_model import LanguageModel
 from tetherlm.ops.decode_attention import LayerCache
 
 
 class LayerStates(NamedTuple):
     """A recurrent layer's state after each room's prompt, and after each slot's cached tokens."""
 
-    rooms: State
+    prompt_slots: State
     slots: State
 
 
 class Cache:
-    def __init__(self, model: LanguageModel, rooms: int, prompt_length: int, slots: int, length: int) -> None:
+    def __init__(
+        self, model: LanguageModel, prompt_slots: int, prompt_length: int, slots: int, length: int
+    ) -> None:
         def zeros(*shape: int, dtype: torch.dtype = model.dtype) -> torch.Tensor:
             return torch.zeros(shape, dtype=dtype, device=model.device)
 
@@ -25,7 +27,7 @@ class Cache:
         for layer in model.route.attention:
             sizes = [
                 (count, layer.key_heads, tokens, width)
-                for count, tokens in ((rooms, prompt_length), (slots, length))
+                for count, tokens in ((prompt_slots, prompt_length), (slots, length))
                 for width in (layer.key_width, layer.value_width)
             ]
             is_own = layer.keys_of is None
@@ -36,10 +38,10 @@ class Cache:
             LayerStates(
                 *(
                     {name: zeros(count, *shape, dtype=dtype) for name, (shape, dtype) in shapes.items()}
-                    for count in (rooms, slots)
+                    for count in (prompt_slots, slots)
                 )
             )
             for shapes in model.route.states
         ]
         # The output layer's input after each room's prompt, which gives every completion its first token.
-        self.last_hidden = zeros(rooms, model.head.in_features)
+        self.last_hidden = zeros(prompt_slots, model.head.in_features)

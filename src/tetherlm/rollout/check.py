@@ -8,19 +8,19 @@ import torch
 from torch import nn
 
 from tetherlm.errors import InputError
-from tetherlm.models.check import PROBE_TILE, failure, probe_episodes, require_close, scoring_route
-from tetherlm.models.language_model import LanguageModel
-from tetherlm.models.route import Aid, Route
+from tetherlm.models.forward.check import PROBE_TILE, failure, probe_episodes, require_close, scoring_route
+from tetherlm.models.forward.language_model import LanguageModel
+from tetherlm.models.forward.route import Optimization, Route
 from tetherlm.ngram import NgramModel
 from tetherlm.ops.backend import PYTORCH, Backend
 from tetherlm.ops.sampling import sample_key
 from tetherlm.rollout.engine import Engines
-from tetherlm.rollout.sampling import Sampling
+from tetherlm.rollout.sampling import SamplingParams
 from tetherlm.rollout.scheduler import Capacity
 
 log = logging.getLogger(__name__)
 
-_PLAIN_AIDS: tuple[Aid, ...] = ("shares_prefill", "pads", "stock_cache")
+_PLAIN_OPTIMIZATIONS: tuple[Optimization, ...] = ("shares_prefill", "pads", "stock_cache")
 
 
 def settle_route(
@@ -56,10 +56,14 @@ def _plain_sampling(module: nn.Module, route: Route) -> Route:
     if isinstance(module, NgramModel) or not (reason := _sampling_failure(module, route)):
         return route
     # Mostly one aid is at fault, and the others can be kept.
-    for aids in (*((aid,) for aid in _PLAIN_AIDS), _PLAIN_AIDS[:2], _PLAIN_AIDS):
-        if not _sampling_failure(module, replace(route, **dict.fromkeys(aids, False))):  # type: ignore[arg-type]
-            for aid in aids:
-                route = route.without(aid, reason)
+    for optimizations in (
+        *((optimization,) for optimization in _PLAIN_OPTIMIZATIONS),
+        _PLAIN_OPTIMIZATIONS[:2],
+        _PLAIN_OPTIMIZATIONS,
+    ):
+        if not _sampling_failure(module, replace(route, **dict.fromkeys(optimizations, False))):  # type: ignore[arg-type]
+            for optimization in optimizations:
+                route = route.without(optimization, reason)
             return route
     raise InputError(f"This model cannot be sampled from: {reason}. Give another model.")
 
@@ -73,7 +77,9 @@ def _check_sampling(model: LanguageModel) -> None:
     """The sampler must see the log-probs that scoring gives."""
     prompts = [episode.prompt_ids for episode in probe_episodes(model)]
     longest = max(map(len, prompts))
-    engine = Engines(model).new(Sampling(min(5, longest), ()), Capacity(len(prompts), 2, 2, longest, 64))
+    engine = Engines(model).new(
+        SamplingParams(min(5, longest), ()), Capacity(len(prompts), 2, 2, longest, 64)
+    )
     sampled = engine.complete((prompt, sample_key(place)) for place, prompt in enumerate(prompts))
     logps = torch.tensor([logp for live in sampled for logp in live.logps])
     scored = model.score([live.episode for live in sampled], 1.0, PROBE_TILE).logps.cpu()

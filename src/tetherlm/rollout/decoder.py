@@ -6,16 +6,16 @@ from typing import TypeVar
 
 import torch
 
-from tetherlm.models.language_model import LanguageModel
-from tetherlm.models.packing import PackedWeights
+from tetherlm.models.forward.language_model import LanguageModel
+from tetherlm.models.forward.packing import PackedWeights
 from tetherlm.ops.decode_attention import DecodeRows
 from tetherlm.ops.tree import Branch
 from tetherlm.rollout.cache import Cache
+from tetherlm.rollout.generation import sample_next
 from tetherlm.rollout.graphs import CapturedSteps
 from tetherlm.rollout.layouts import DecodeStep, Extension, Prefill
-from tetherlm.rollout.live import sample_next
-from tetherlm.rollout.sampling import Sampling
-from tetherlm.rollout.scheduler import Capacity, Room, Slot
+from tetherlm.rollout.sampling import SamplingParams
+from tetherlm.rollout.scheduler import Capacity, PromptSlot, Slot
 
 T = TypeVar("T")
 
@@ -26,21 +26,21 @@ _STEPS_BETWEEN_LOOKS = 8
 class Decoder:
     """A decode step's inputs and outputs are tensors at fixed addresses, which a CUDA graph needs."""
 
-    def __init__(self, model: LanguageModel, sampling: Sampling, capacity: Capacity) -> None:
+    def __init__(self, model: LanguageModel, sampling: SamplingParams, capacity: Capacity) -> None:
         self._model, self._sampling, self._capacity = model, sampling, capacity
         route, rows = model.route, max(2, capacity.slots)
         # Rows that only pad a batch write to one more slot.
         slots = capacity.slots + (route.graphs or route.compiled)
-        self._cache = Cache(model, capacity.rooms, capacity.prompt_length, slots, sampling.max_length)
+        self._cache = Cache(model, capacity.prompt_slots, capacity.prompt_length, slots, sampling.max_length)
         with model.device:
             # For each row: its last token, key, slot, place and prompt length.
             self._table = torch.zeros(5, rows, dtype=torch.int64)
-            self._members = torch.zeros(capacity.rooms, capacity.seats, dtype=torch.int64)
+            self._members = torch.zeros(capacity.prompt_slots, capacity.group_size, dtype=torch.int64)
             self._logps = torch.zeros(rows)
         self._packed = PackedWeights(model.module, rows) if capacity.packs_weights else None
         self._graphs = CapturedSteps(self._step, rows) if route.graphs else None
 
-    def serves(self, sampling: Sampling, wanted: Capacity) -> bool:
+    def serves(self, sampling: SamplingParams, wanted: Capacity) -> bool:
         sizes = zip(self._capacity[:4], wanted[:4], strict=True)
         fits = self._capacity.prefill_tokens <= wanted.prefill_tokens and all(
             have >= need for have, need in sizes
@@ -58,28 +58,31 @@ class Decoder:
 
     def _begin(self, slots: list[Slot]) -> None:
         model, cache = self._model, self._cache
-        rooms = list(dict.fromkeys(slot.room for slot in slots))
+        prompt_slots = list(dict.fromkeys(slot.prompt_slot for slot in slots))
 
-        def new_tokens(previous: Room | None, room: Room) -> int:
-            return len(room.prompt) - model.shared_tokens(
-                Branch(previous.prompt if previous else ()), Branch(room.prompt)
+        def new_tokens(previous: PromptSlot | None, prompt_slot: PromptSlot) -> int:
+            return len(prompt_slot.prompt) - model.shared_tokens(
+                Branch(previous.prompt if previous else ()), Branch(prompt_slot.prompt)
             )
 
-        missing = sorted((room for room in rooms if not room.is_cached), key=lambda room: room.prompt)
+        missing = sorted(
+            (prompt_slot for prompt_slot in prompt_slots if not prompt_slot.is_cached),
+            key=lambda prompt_slot: prompt_slot.prompt,
+        )
         for some in self._limited(missing, new_tokens):
             layout = Prefill(model, cache, some)
             hidden = model.hidden(layout.ids, layout.positions, layout)
-            cache.last_hidden[[room.index for room in some]] = hidden[layout.last]
-        for room in missing:
-            room.is_cached = True
+            cache.last_hidden[[prompt_slot.index for prompt_slot in some]] = hidden[layout.last]
+        for prompt_slot in missing:
+            prompt_slot.is_cached = True
         for states in cache.states:
             for name, values in states.slots.items():
-                values[[slot.index for slot in slots]] = states.rooms[name][
-                    [slot.room.index for slot in slots]
+                values[[slot.index for slot in slots]] = states.prompt_slots[name][
+                    [slot.prompt_slot.index for slot in slots]
                 ]
-        raw = model.raw_logits(cache.last_hidden[[room.index for room in rooms]])
-        row_of = {room: row for row, room in enumerate(rooms)}
-        sample_next(model, raw[[row_of[slot.room] for slot in slots]], [slot.live for slot in slots])
+        raw = model.raw_logits(cache.last_hidden[[prompt_slot.index for prompt_slot in prompt_slots]])
+        row_of = {prompt_slot: row for row, prompt_slot in enumerate(prompt_slots)}
+        sample_next(model, raw[[row_of[slot.prompt_slot] for slot in slots]], [slot.live for slot in slots])
 
     def _extend(self, slots: list[Slot]) -> None:
         layout = Extension(self._model, self._cache, slots)
@@ -111,17 +114,22 @@ class Decoder:
 
     def _upload(self, slots: list[Slot], batch: int) -> None:
         rows = [
-            (slot.live.ids[-1], slot.live.key, slot.index, slot.cached, len(slot.room.prompt))
+            (slot.live.ids[-1], slot.live.key, slot.index, slot.cached, len(slot.prompt_slot.prompt))
             for slot in slots
         ]
         rows += [(0, 0, self._capacity.slots, 0, 0)] * (batch - len(slots))
         self._table[:, :batch] = torch.tensor(rows).T
         seated: dict[int, list[int]] = defaultdict(list)
         for row, slot in enumerate(slots):
-            seated[slot.room.index].append(row)
-        rooms, seats = self._members.shape
+            seated[slot.prompt_slot.index].append(row)
+        prompt_slots, group_size = self._members.shape
         self._members.copy_(
-            torch.tensor([seated[room] + [-1] * (seats - len(seated[room])) for room in range(rooms)])
+            torch.tensor(
+                [
+                    seated[prompt_slot] + [-1] * (group_size - len(seated[prompt_slot]))
+                    for prompt_slot in range(prompt_slots)
+                ]
+            )
         )
 
     def _step(self, batch: int) -> None:

@@ -5,12 +5,12 @@ from typing import Protocol
 
 import torch
 
-from tetherlm.models.language_model import LanguageModel
+from tetherlm.models.forward.language_model import LanguageModel
 from tetherlm.ngram import NgramModel
 from tetherlm.rollout.decoder import Decoder
-from tetherlm.rollout.live import LiveEpisode
+from tetherlm.rollout.generation import Generation
 from tetherlm.rollout.plain import NgramRunner, StockRunner
-from tetherlm.rollout.sampling import Sampling
+from tetherlm.rollout.sampling import SamplingParams
 from tetherlm.rollout.scheduler import Capacity, Scheduler, Slot
 
 
@@ -22,25 +22,25 @@ class Runner(Protocol):
 class Engine:
     """Serves one rollout, while the weights stay as they are. Batching changes no episode's samples."""
 
-    def __init__(self, runner: Runner, sampling: Sampling, capacity: Capacity) -> None:
+    def __init__(self, runner: Runner, sampling: SamplingParams, capacity: Capacity) -> None:
         self._runner, self._sampling, self._scheduler = runner, sampling, Scheduler(capacity)
 
-    def start(self, prompt: Sequence[int], key: int) -> LiveEpisode:
+    def start(self, prompt: Sequence[int], key: int) -> Generation:
         """Episodes begin in the order given, as slots come free."""
-        live = LiveEpisode(tuple(prompt), key, self._sampling)
+        live = Generation(tuple(prompt), key, self._sampling)
         self._scheduler.add(live)
         return live
 
-    def extend(self, live: LiveEpisode, tokens: Sequence[int]) -> None:
+    def extend(self, live: Generation, tokens: Sequence[int]) -> None:
         """Adds `tokens` to an episode that has stopped, and samples on if there is room for more."""
         live.add_given(tokens)
 
-    def finish(self, live: LiveEpisode) -> None:
+    def finish(self, live: Generation) -> None:
         """Frees the slot of an episode that has stopped."""
         self._scheduler.remove(live)
 
     @torch.no_grad()
-    def advance(self) -> list[LiveEpisode] | None:
+    def advance(self) -> list[Generation] | None:
         """Takes a step, and returns the episodes that stopped in it. None means that none could run."""
         running = self._scheduler.running()
         if not running:
@@ -48,7 +48,7 @@ class Engine:
         self._runner.advance(running)
         return [slot.live for slot in running if slot.live.stop]
 
-    def complete(self, prompts: Iterable[tuple[Sequence[int], int]]) -> list[LiveEpisode]:
+    def complete(self, prompts: Iterable[tuple[Sequence[int], int]]) -> list[Generation]:
         """One turn for each prompt and key."""
         episodes = [self.start(prompt, key) for prompt, key in prompts]
         while (stopped := self.advance()) is not None:
@@ -64,7 +64,7 @@ class Engines:
         self.model = model
         self._kept: Decoder | None = None
 
-    def new(self, sampling: Sampling, capacity: Capacity) -> Engine:
+    def new(self, sampling: SamplingParams, capacity: Capacity) -> Engine:
         model = self.model
         if not model.route.fast:
             plain = NgramRunner if isinstance(model.stock, NgramModel) else StockRunner

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import torch
 
-from tetherlm.models.route import AidFailed
+from tetherlm.models.forward.route import OptimizationFailed
 
 # A smaller batch takes as long, since reading the weights is all the work.
 _SMALLEST_BATCH = 16
@@ -37,7 +37,7 @@ class CapturedSteps:
         try:
             self._graphs[batch] = self._capture(lambda: step(batch))
         except Exception as error:  # The step has just run, so even a lack of memory is the capture's fault.
-            raise AidFailed("graphs", error) from error
+            raise OptimizationFailed("graphs", error) from error
 
     def _capture(self, step: Callable[[], None]) -> torch.cuda.CUDAGraph:
         graph = torch.cuda.CUDAGraph()

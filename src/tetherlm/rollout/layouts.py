@@ -7,40 +7,45 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tetherlm.models.hook import Mixer, State
-from tetherlm.models.language_model import LanguageModel
-from tetherlm.models.recurrent import ChainSchedule
-from tetherlm.models.tree_layout import TreeLayout
-from tetherlm.ops.attention import AttentionOptions, Visibility
+from tetherlm.models.forward.hook import Mixer, State
+from tetherlm.models.forward.language_model import LanguageModel
+from tetherlm.models.forward.recurrent import ChainSchedule
+from tetherlm.models.forward.tree_layout import TreeLayout
+from tetherlm.ops.attention import AttentionOptions, TreeMask
 from tetherlm.ops.decode_attention import DecodeRows
 from tetherlm.ops.tree import Branch, Chain
 from tetherlm.rollout.cache import Cache
-from tetherlm.rollout.scheduler import Room, Slot
+from tetherlm.rollout.scheduler import PromptSlot, Slot
 
 
 class Prefill(TreeLayout):
     """Prompts, with each distinct prefix computed once and then stored in every room that has it."""
 
-    def __init__(self, model: LanguageModel, cache: Cache, rooms: Sequence[Room]) -> None:
-        tree, device = model.tree_of([Branch(room.prompt) for room in rooms]), model.device
+    def __init__(self, model: LanguageModel, cache: Cache, prompt_slots: Sequence[PromptSlot]) -> None:
+        tree, device = (
+            model.tree_of([Branch(prompt_slot.prompt) for prompt_slot in prompt_slots]),
+            model.device,
+        )
         super().__init__(tree, model.route.backend, device)
         self._layers, self._states = iter(cache.layers), iter(cache.states)
-        self._indices = [room.index for room in rooms]
+        self._indices = [prompt_slot.index for prompt_slot in prompt_slots]
         self._nodes = torch.tensor(np.concatenate(tree.paths), device=device)
-        self._rooms, self._places = _spans([(room.index, 0, len(room.prompt)) for room in rooms], device)
+        self._prompt_slots, self._places = _spans(
+            [(prompt_slot.index, 0, len(prompt_slot.prompt)) for prompt_slot in prompt_slots], device
+        )
         self.last = [int(path[-1]) for path in tree.paths]
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         cache = next(self._layers)
-        cache.prompt_keys[self._rooms, :, self._places] = key[self._nodes]
-        cache.prompt_values[self._rooms, :, self._places] = value[self._nodes]
+        cache.prompt_keys[self._prompt_slots, :, self._places] = key[self._nodes]
+        cache.prompt_values[self._prompt_slots, :, self._places] = value[self._nodes]
         return super().attend(query, key, value, options)
 
     def mix(self, mixer: Mixer, hidden: Tensor) -> Tensor:
         chains = self._tree.chains()
         output, states = ChainSchedule(chains, hidden.device, every_state=True).run(mixer, hidden)
         by_last_node = {chain.end - 1: state for chain, state in zip(chains, states, strict=True)}
-        _store(next(self._states).rooms, self._indices, [by_last_node[node] for node in self.last])
+        _store(next(self._states).prompt_slots, self._indices, [by_last_node[node] for node in self.last])
         return output
 
 
@@ -50,29 +55,34 @@ class Extension:
     def __init__(self, model: LanguageModel, cache: Cache, slots: Sequence[Slot]) -> None:
         self._attend, device = model.route.backend.tree_attention, model.device
         self._layers, self._states = iter(cache.layers), iter(cache.states)
-        by_room: dict[Room, list[Slot]] = defaultdict(list)
+        by_prompt_slot: dict[PromptSlot, list[Slot]] = defaultdict(list)
         for slot in slots:
-            by_room[slot.room].append(slot)
+            by_prompt_slot[slot.prompt_slot].append(slot)
         # In this order, the queries that see a key are always one unbroken range.
-        self.slots = slots = [slot for members in by_room.values() for slot in members]
+        self.slots = slots = [slot for members in by_prompt_slot.values() for slot in members]
         ends = np.cumsum([len(slot.live.ids) - slot.cached for slot in slots]).tolist()
         queries = dict(zip(slots, zip([0, *ends], ends, strict=False), strict=True))
         self._chains = [Chain(*queries[slot], None, False) for slot in slots]
         self.last = [end - 1 for end in ends]
-        self._prompts = _spans([(room.index, 0, len(room.prompt)) for room in by_room], device)
+        self._prompts = _spans(
+            [(prompt_slot.index, 0, len(prompt_slot.prompt)) for prompt_slot in by_prompt_slot], device
+        )
         self._earlier = _spans([(slot.index, 0, slot.cached) for slot in slots], device)
         self._new = _spans([(slot.index, slot.cached, len(slot.live.ids)) for slot in slots], device)
 
         keys = []  # Each key's first query, the end of its queries, and its position.
-        for room, members in by_room.items():
-            keys += [(queries[members[0]][0], queries[members[-1]][1], at) for at in range(len(room.prompt))]
+        for prompt_slot, members in by_prompt_slot.items():
+            keys += [
+                (queries[members[0]][0], queries[members[-1]][1], at) for at in range(len(prompt_slot.prompt))
+            ]
         for slot in slots:
-            keys += [(*queries[slot], len(slot.room.prompt) + place) for place in range(slot.cached)]
+            keys += [(*queries[slot], len(slot.prompt_slot.prompt) + place) for place in range(slot.cached)]
         for slot, (first, end) in queries.items():
             keys += [
-                (one, end, len(slot.room.prompt) + slot.cached + one - first) for one in range(first, end)
+                (one, end, len(slot.prompt_slot.prompt) + slot.cached + one - first)
+                for one in range(first, end)
             ]
-        self._visibility = Visibility(*torch.tensor(keys).T.contiguous(), ends[-1])  # type: ignore[call-arg]
+        self._visibility = TreeMask(*torch.tensor(keys).T.contiguous(), ends[-1])  # type: ignore[call-arg]
         self.ids = torch.tensor(
             [token for slot in slots for token in slot.live.ids[slot.cached :]], device=device
         )

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from transformers import Cache, GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
-from tetherlm.models.hook import Pass
-from tetherlm.models.language_model import LanguageModel
+from tetherlm.models.forward.hook import ForwardPass
+from tetherlm.models.forward.language_model import LanguageModel
 from tetherlm.ops.tree import Ids
-from tetherlm.rollout.live import LiveEpisode, sample_next
+from tetherlm.rollout.generation import Generation, sample_next
 from tetherlm.rollout.scheduler import Slot
 
 
@@ -42,7 +42,7 @@ class StockRunner:
         for episodes in batches.values():
             self._take_turns(episodes)
 
-    def _take_turns(self, episodes: list[LiveEpisode]) -> None:
+    def _take_turns(self, episodes: list[Generation]) -> None:
         model, contexts = self._model, [(*live.prompt, *live.ids) for live in episodes]
         ids, mask = self._left_padded(contexts)
 
@@ -97,7 +97,7 @@ class StockRunner:
             max_new_tokens=tokens, pad_token_id=0, use_cache=model.route.stock_cache
         )
         try:
-            with Pass(model.config, None).running():
+            with ForwardPass(model.config, None).running():
                 yield
         finally:
             model.stock.generation_config = own

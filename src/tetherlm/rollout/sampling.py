@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from tetherlm.models.language_model import LanguageModel
+from tetherlm.models.forward.language_model import LanguageModel
 from tetherlm.ops.logits import LogitTransform
 from tetherlm.ops.sampling import keep_likeliest
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     """`max_length` covers a whole completion. `stops` sees a turn's tokens so far, and may end it there."""
 
     max_length: int

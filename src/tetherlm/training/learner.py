@@ -11,10 +11,10 @@ from torch import Tensor
 from tetherlm.distributed.world import World
 from tetherlm.memory.plan import Plan
 from tetherlm.memory.planner import Planner
-from tetherlm.models.episode import Episode
-from tetherlm.models.language_model import LanguageModel, Scores
-from tetherlm.training.micro_batches import MicroBatch, least_sharing, micro_batches
-from tetherlm.training.optimizer import Optimizer, Schedule
+from tetherlm.models.forward.language_model import LanguageModel, TokenScores
+from tetherlm.ops.episode import Episode
+from tetherlm.trainer.micro_batches import MicroBatch, least_sharing, micro_batches
+from tetherlm.trainer.optimizer import Optimizer, Schedule
 
 Report = TypeVar("Report", covariant=True)
 
@@ -30,7 +30,7 @@ class Passes:
 
     def scores(
         self, model: LanguageModel, batches: Sequence[MicroBatch]
-    ) -> Iterator[tuple[MicroBatch, Scores]]:
+    ) -> Iterator[tuple[MicroBatch, TokenScores]]:
         for batch in batches:
             episodes = [self.episodes[index] for index in batch.members]
             checkpointing = batch.tokens > self.plan.checkpoint_above
@@ -58,7 +58,7 @@ class Loss(Protocol[Report]):
     def has_gradient(self, index: int) -> bool:
         """An episode without one is still scored, but gets no backward pass."""
 
-    def __call__(self, batch: MicroBatch, scores: Scores) -> Tensor: ...
+    def __call__(self, batch: MicroBatch, scores: TokenScores) -> Tensor: ...
 
     def report(self) -> Report:
         """What this process found out, for the job."""
@@ -183,7 +183,7 @@ class CrossEntropy:
     def has_gradient(self, index: int) -> bool:
         return True
 
-    def __call__(self, batch: MicroBatch, scores: Scores) -> Tensor:
+    def __call__(self, batch: MicroBatch, scores: TokenScores) -> Tensor:
         return -scores.logps.sum() / self.tokens
 
     def report(self) -> None:

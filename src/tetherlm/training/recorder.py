@@ -15,7 +15,7 @@ import torch
 from tetherlm.distributed.devices import describe_device
 from tetherlm.errors import RewardError
 from tetherlm.memory import gauges
-from tetherlm.models.saving import SideFiles, save_model
+from tetherlm.models.io.saving import SideFiles, save_model
 from tetherlm.report import write_report
 from tetherlm.runs.checkpoints import SIDE_FILES, START
 from tetherlm.runs.folder import Checkpoint

@@ -11,9 +11,9 @@ import torch
 from tests.tiny import tiny_model, tiny_tokenizer
 from tests.tuning import logged, tune
 from tetherlm.episodes.groups import PlayedEpisode
-from tetherlm.episodes.player import Played, Player
+from tetherlm.episodes.runner import EpisodeRunner, Played
 from tetherlm.memory.planner import Planner
-from tetherlm.models.episode import Episode
+from tetherlm.ops.episode import Episode
 
 TOKENIZER = tiny_tokenizer()
 
@@ -99,7 +99,7 @@ def run_on(given, reference, *policies, plan=None, **options):
     }
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch.object(Player, "playing", playing),
+        mock.patch.object(EpisodeRunner, "playing", playing),
         mock.patch.object(Planner, "within", lambda memory, _, work: work(plan or memory.plan)),
     ):
         tune(model, folder, tokenizer=TOKENIZER, reward=reward, callback=after_step, **settings | options)

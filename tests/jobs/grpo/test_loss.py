@@ -18,8 +18,8 @@ from tests.jobs.grpo.given_rollout import (
 )
 from tests.tiny import END, stock_logps, tiny_model
 from tetherlm.memory.plan import Plan
-from tetherlm.models import layers
-from tetherlm.models.language_model import LanguageModel
+from tetherlm.models.forward import layers
+from tetherlm.models.forward.language_model import LanguageModel
 
 CHOICES = ["k1-reward", "k3-reward", "k3-loss", "k3-ratio-loss"]
 # Four groups of two, or with two prompts, two groups of four. The third and sixth were cut off.
@@ -46,7 +46,11 @@ def policy_gradient(policy, given, advantages, divisor):
 def with_k1_sums(sums, rewards):
     tokens = range(4, 4 + len(sums))
     policy = model_with({token: k1 - 8 for token, k1 in zip(tokens, sums, strict=True)})
-    return Given([[4]], [[token] for token in tokens], rewards), model_with(dict.fromkeys(tokens, -8)), policy
+    return (
+        Given([[4]], [[token] for token in tokens], rewards),
+        model_with(dict.fromkeys(tokens, -8)),
+        policy,
+    )
 
 
 def test_k1_goes_in_the_advantages_and_not_in_the_loss():

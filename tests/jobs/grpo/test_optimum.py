@@ -13,15 +13,15 @@ from tests.models.comparing import routed
 from tests.tuning import logged
 from tetherlm.distributed.world import World
 from tetherlm.episodes.groups import EpisodeReward, Group, PlayedEpisode
+from tetherlm.jobs.grpo.batch import Rollout
 from tetherlm.jobs.grpo.loss import GrpoLoss
-from tetherlm.jobs.grpo.rollout import Rollout
 from tetherlm.jobs.grpo.weighting import weigh
 from tetherlm.memory.plan import Plan
-from tetherlm.models.episode import Episode
+from tetherlm.ops.episode import Episode
 from tetherlm.ops.loss import Objective
 from tetherlm.settings import GrpoSettings
+from tetherlm.trainer.optimizer import Adam, Optimizer, Schedule
 from tetherlm.training.learner import Learner
-from tetherlm.training.optimizer import Adam, Optimizer, Schedule
 
 TASK_REWARDS = enumerable.reward(COMPLETIONS)
 

@@ -8,7 +8,7 @@ from torch.nn.attention.flex_attention import create_mask
 
 from tests.ops import attention_cases as cases
 from tests.ops.kernels.twins import DEVICE, assert_equal_to_rounding, flex_on_any_device
-from tetherlm.ops.attention import AttentionOptions, Visibility, tree_attention
+from tetherlm.ops.attention import AttentionOptions, TreeMask, tree_attention
 from tetherlm.ops.kernels import flex
 from tetherlm.ops.tree import Branch, TokenTree
 
@@ -17,9 +17,9 @@ TREE = TokenTree.of([Branch((0,) * 150, (token,) * length) for token, length in 
 
 def with_cached_keys(tree, cached):
     """The same tree, whose first nodes have keys but no queries."""
-    whole = Visibility.of(tree)
+    whole = TreeMask.of(tree)
     first, end = ((part - cached).clamp(min=0) for part in (whole.first, whole.end))
-    return Visibility(first, end, whole.positions, len(tree) - cached)
+    return TreeMask(first, end, whole.positions, len(tree) - cached)
 
 
 @settings(max_examples=25)
@@ -81,6 +81,6 @@ def test_new_lengths_trace_nothing_new(monkeypatch):
     for length in (3, 300, 700):
         tree = TokenTree.of([Branch((0,) * length)])
         inputs = [torch.randn(length, heads, 16) for heads in (6, 3, 3)]
-        arguments = *inputs, Visibility.of(tree), AttentionOptions(0.3, cap=2.0)
+        arguments = *inputs, TreeMask.of(tree), AttentionOptions(0.3, cap=2.0)
         assert_equal_to_rounding(flex.tree_attention(*arguments), tree_attention(*arguments))
     assert len(graphs) == 1

@@ -10,20 +10,20 @@ from torch import Tensor
 
 from tetherlm.distributed.world import World
 from tetherlm.episodes.groups import Group
-from tetherlm.episodes.player import Player, Round
 from tetherlm.episodes.rewarding import TrainerState, reward_groups
-from tetherlm.jobs.evaluate.passes import Passes
+from tetherlm.episodes.runner import EpisodeRunner, Round
+from tetherlm.jobs.evaluate.pass_at_k import PassAtK
 from tetherlm.jobs.evaluate.statistics import Statistics
 from tetherlm.jobs.output import Write
 from tetherlm.memory.plan import Plan
-from tetherlm.models.episode import Episode
-from tetherlm.models.language_model import Features, LanguageModel
+from tetherlm.models.forward.language_model import Features, LanguageModel
+from tetherlm.ops.episode import Episode
 from tetherlm.ops.head import exact_kl
 from tetherlm.progress import Progress
 from tetherlm.prompts.prompt_set import Prompt, PromptSet
-from tetherlm.rewards.judge import Judge
+from tetherlm.rewards.reward_set import RewardSet
+from tetherlm.trainer.micro_batches import least_sharing, micro_batches
 from tetherlm.training.job import Row
-from tetherlm.training.micro_batches import least_sharing, micro_batches
 
 # A process samples and rewards this many completions at a time.
 ROWS = 256
@@ -32,8 +32,8 @@ ROWS = 256
 @dataclass(frozen=True)
 class Evaluation:
     prompts: PromptSet
-    player: Player
-    judge: Judge
+    player: EpisodeRunner
+    judge: RewardSet
     reference: LanguageModel | None
     world: World
     progress: Progress
@@ -41,7 +41,7 @@ class Evaluation:
 
     def run(self, round: Round, state: TrainerState, write: Write = lambda _: None) -> Row:
         """`write` gets the completions of `round`, in the prompts' order."""
-        sampled, passes, kl = Statistics(), Passes(self.pass_reward), 0.0
+        sampled, passes, kl = Statistics(), PassAtK(self.pass_reward), 0.0
         rounds = 2 if round.sampling.temperature else 1
         for groups, own_kl in self._played(round, state, measures_kl=True):
             sampled.add(groups)
@@ -82,7 +82,7 @@ class Evaluation:
         if not prompts:
             return [], 0.0
         with self.player.playing(prompts, round) as played:
-            groups, _ = reward_groups(self.judge, self.player.rules.tokenizing, prompts, played, round, state)
+            groups, _ = reward_groups(self.judge, self.player.rules.codec, prompts, played, round, state)
         temperature = round.sampling.temperature or 1.0
         if not (self.reference and measures_kl):
             return groups, 0.0

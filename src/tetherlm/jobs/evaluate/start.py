@@ -7,12 +7,11 @@ from transformers import PreTrainedTokenizerBase
 
 from tetherlm.distributed.devices import choose_device
 from tetherlm.distributed.world import World
-from tetherlm.episodes.player import Round
 from tetherlm.episodes.rewarding import TrainerState
+from tetherlm.episodes.runner import Round
 from tetherlm.jobs.evaluate.evaluation import ROWS, Evaluation
 from tetherlm.jobs.opening import open_for_use
 from tetherlm.jobs.output import opened_output
-from tetherlm.jobs.sources import model_source, reference_source
 from tetherlm.jobs.task import Task
 from tetherlm.jobs.user_code import UserCode
 from tetherlm.memory.costs import forward_token_bytes
@@ -20,6 +19,7 @@ from tetherlm.memory.planner import Planner
 from tetherlm.progress import Progress
 from tetherlm.rollout.engine import Engines
 from tetherlm.settings import EvalSettings
+from tetherlm.trainer.resolve_model import model_source, reference_source
 from tetherlm.training.job import Row
 
 

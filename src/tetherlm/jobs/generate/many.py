@@ -10,10 +10,9 @@ from transformers import PreTrainedTokenizerBase
 from tetherlm.distributed.devices import choose_device
 from tetherlm.distributed.world import World
 from tetherlm.episodes.groups import PlayedEpisode
-from tetherlm.episodes.player import Round
+from tetherlm.episodes.runner import Round
 from tetherlm.jobs.evaluate.evaluation import ROWS
 from tetherlm.jobs.opening import open_for_use
-from tetherlm.jobs.sources import model_source
 from tetherlm.jobs.task import Task
 from tetherlm.jobs.user_code import UserCode
 from tetherlm.memory.planner import Planner
@@ -21,6 +20,7 @@ from tetherlm.progress import Progress
 from tetherlm.prompts.prompt_set import Prompt
 from tetherlm.rollout.engine import Engines
 from tetherlm.settings import GenerateSettings, TaskOptions
+from tetherlm.trainer.resolve_model import model_source
 from tetherlm.training.job import Row
 
 

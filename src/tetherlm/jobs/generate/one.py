@@ -5,24 +5,24 @@ from contextlib import ExitStack
 
 from transformers import PreTrainedTokenizerBase
 
+from tetherlm.chat.prompt_encoder import ChatPrompt, PromptEncoder
 from tetherlm.distributed.devices import choose_device
 from tetherlm.distributed.world import World
 from tetherlm.episodes.checking import PromptLimits
 from tetherlm.errors import InputError
 from tetherlm.jobs.opening import open_for_use
-from tetherlm.jobs.sources import model_source
 from tetherlm.memory.plan import EPISODE_BYTES, SAMPLED_TOKEN_BYTES, Plan, Workload
 from tetherlm.memory.planner import Planner
-from tetherlm.models.chat import Ask, PromptEncoder
-from tetherlm.models.source import ModelSource
+from tetherlm.models.io.source import ModelSource
 from tetherlm.ops.sampling import sample_key
 from tetherlm.progress import Progress
 from tetherlm.readers.messages import Message
 from tetherlm.rollout.engine import Engines
-from tetherlm.rollout.live import LiveEpisode
-from tetherlm.rollout.sampling import Sampling
+from tetherlm.rollout.generation import Generation
+from tetherlm.rollout.sampling import SamplingParams
 from tetherlm.rollout.scheduler import Capacity
 from tetherlm.settings import GenerateSettings
+from tetherlm.trainer.resolve_model import model_source
 from tetherlm.training.job import Row
 
 log = logging.getLogger(__name__)
@@ -52,13 +52,13 @@ def generate_one(
         engines = Engines(
             open_for_use(stack, source, settings, device, workload, len(prompt) + length, compiling=False)
         )
-        sampling = Sampling(length, ends, settings.temperature, settings.top_k, settings.top_p)
+        sampling = SamplingParams(length, ends, settings.temperature, settings.top_k, settings.top_p)
         planner = stack.enter_context(
             Planner(engines.model, (), workload, World(device), settings.memory, None, engines.release)
         )
         starts = [(prompt, sample_key(settings.seed, "generate", place)) for place in range(count)]
 
-        def sample(plan: Plan) -> list[LiveEpisode]:
+        def sample(plan: Plan) -> list[Generation]:
             capacity = Capacity(
                 plan.rollout_rows, 1, plan.rollout_rows, len(prompt), len(prompt), plan.packs_weights
             )
@@ -67,7 +67,7 @@ def generate_one(
         episodes = planner.within("rollout", sample)
     return [
         {
-            "completion": encoder.tokenizing.decode(live.ids),
+            "completion": encoder.codec.decode(live.ids),
             "completion_ids": live.ids,
             "finished": live.stop != "length",
             "logprob": sum(live.logps),
@@ -83,7 +83,7 @@ def _encode(prompt: str | list[Message], encoder: PromptEncoder, source: ModelSo
         raise InputError(f"prompt is a {type(prompt).__name__}. Give one text, or one list of messages.")
     if isinstance(prompt, str) and any("\ud800" <= character <= "\udfff" for character in prompt):
         raise InputError("The prompt is not valid UTF-8. Check the terminal's encoding.")
-    ids = encoder.encode([Ask(prompt, "The prompt")])[0]
+    ids = encoder.encode([ChatPrompt(prompt, "The prompt")])[0]
     unknown = getattr(source.config, "unknown_id", None)
     if isinstance(prompt, str) and unknown in ids:
         encoded = tokenizer(prompt, return_offsets_mapping=True)

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from tetherlm.distributed.world import World
 from tetherlm.episodes.groups import Group, mean_of
-from tetherlm.episodes.player import Player, Round
 from tetherlm.episodes.rewarding import TrainerState, reward_groups
+from tetherlm.episodes.runner import EpisodeRunner, Round
 from tetherlm.prompts.prompt_set import PromptSet
-from tetherlm.rewards.judge import Judge
+from tetherlm.rewards.reward_set import RewardSet
 
 _PHASES = ("rollout_seconds", "waiting_seconds", "reward_seconds")
 
@@ -37,8 +37,8 @@ class Collector:
     """With `extra_draws`, groups whose rewards tie are replaced by those of the next prompts."""
 
     prompts: PromptSet
-    player: Player
-    judge: Judge
+    player: EpisodeRunner
+    judge: RewardSet
     world: World
     seed: int
     prompts_per_step: int
@@ -95,7 +95,7 @@ class Collector:
             with self.player.playing(prompts, round) as played:
                 played_at = time.perf_counter()
                 groups, logged = reward_groups(
-                    self.judge, self.player.rules.tokenizing, prompts, played, round, state
+                    self.judge, self.player.rules.codec, prompts, played, round, state
                 )
             return _Share(
                 groups, logged, (played_at - started, played.waiting_seconds, time.perf_counter() - played_at)

@@ -5,19 +5,19 @@ import time
 from dataclasses import dataclass, replace
 
 from tetherlm.episodes.groups import Group
-from tetherlm.episodes.player import Round
 from tetherlm.episodes.rewarding import TrainerState
+from tetherlm.episodes.runner import Round
 from tetherlm.jobs.evaluate.evaluation import Evaluation
+from tetherlm.jobs.grpo.batch import Rollout
 from tetherlm.jobs.grpo.beta import Beta
 from tetherlm.jobs.grpo.collecting import Collected, Collector
 from tetherlm.jobs.grpo.loss import GrpoLoss
 from tetherlm.jobs.grpo.metrics import Health, rollout_metrics, sample_rows, with_logged
-from tetherlm.jobs.grpo.rollout import Rollout
 from tetherlm.jobs.grpo.weighting import weigh
 from tetherlm.ops.loss import Objective
 from tetherlm.report.wording import number
-from tetherlm.rewards.loading import Loaded
-from tetherlm.rollout.sampling import Sampling
+from tetherlm.rewards.loading import UserObject
+from tetherlm.rollout.sampling import SamplingParams
 from tetherlm.settings import GrpoSettings
 from tetherlm.training.job import Evaluated, Row, Step
 from tetherlm.training.learner import Learner
@@ -33,8 +33,8 @@ class GrpoJob:
 
     settings: GrpoSettings
     collector: Collector
-    sampling: Sampling
-    advantage_function: Loaded | None
+    sampling: SamplingParams
+    advantage_function: UserObject | None
     learner: Learner
     evaluation: Evaluation | None
     health: Health

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from tetherlm.jobs.grpo.rollout import Rollout, Scored
-from tetherlm.models.language_model import LanguageModel, Scores
+from tetherlm.jobs.grpo.batch import Rollout, Scored
+from tetherlm.models.forward.language_model import LanguageModel, TokenScores
 from tetherlm.ops.loss import Objective
+from tetherlm.trainer.micro_batches import MicroBatch
 from tetherlm.training.learner import Passes
-from tetherlm.training.micro_batches import MicroBatch
 
 
 class LossReport(NamedTuple):
@@ -54,13 +54,13 @@ class GrpoLoss:
             if parts:
                 members = [index for batch, _ in parts for index in batch.members]
                 self._note(
-                    members, Scores(*map(torch.cat, zip(*(scores for _, scores in parts), strict=True)))
+                    members, TokenScores(*map(torch.cat, zip(*(scores for _, scores in parts), strict=True)))
                 )
 
     def has_gradient(self, index: int) -> bool:
         return self._objective.beta > 0 or all(self._rollout.weightings[index])
 
-    def __call__(self, batch: MicroBatch, scores: Scores) -> Tensor:
+    def __call__(self, batch: MicroBatch, scores: TokenScores) -> Tensor:
         members, device = batch.members, scores.logps.device
         if members[0] not in self._scored:
             self._note(members, scores)
@@ -77,7 +77,7 @@ class GrpoLoss:
     def report(self) -> LossReport:
         return LossReport({} if self._rollout.scored else self._scored, sum(map(int, self._clipped)))
 
-    def _note(self, members: list[int], scores: Scores) -> None:
+    def _note(self, members: list[int], scores: TokenScores) -> None:
         """Keeps the policy's scores, and takes the KL from the advantages if it goes there."""
         rollout = self._rollout
         for index, logps, entropies in zip(

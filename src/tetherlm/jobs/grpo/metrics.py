@@ -9,7 +9,7 @@ from statistics import fmean
 import torch
 
 from tetherlm.episodes.groups import exchange_metrics, mean_of
-from tetherlm.jobs.grpo.rollout import Rollout
+from tetherlm.jobs.grpo.batch import Rollout
 from tetherlm.ops.advantages import group_std
 from tetherlm.training.job import Row
 

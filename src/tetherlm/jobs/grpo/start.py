@@ -7,15 +7,14 @@ import math
 from transformers import PreTrainedTokenizerBase
 
 from tetherlm.episodes.groups import exchange_metrics
-from tetherlm.episodes.player import Player, Round
 from tetherlm.episodes.rewarding import TrainerState, reward_groups
+from tetherlm.episodes.runner import EpisodeRunner, Round
 from tetherlm.errors import InputError
 from tetherlm.jobs.evaluate.evaluation import Evaluation
 from tetherlm.jobs.grpo.collecting import Collector
 from tetherlm.jobs.grpo.job import GrpoJob
 from tetherlm.jobs.grpo.metrics import Health
 from tetherlm.jobs.opening import open_for_training, open_for_use
-from tetherlm.jobs.sources import model_source, reference_source
 from tetherlm.jobs.task import Task
 from tetherlm.jobs.training import (
     checked_settings,
@@ -31,15 +30,16 @@ from tetherlm.jobs.training import (
 from tetherlm.jobs.user_code import UserCode
 from tetherlm.memory.costs import forward_token_bytes
 from tetherlm.memory.plan import Workload
-from tetherlm.models.language_model import LanguageModel
-from tetherlm.models.source import ModelSource
+from tetherlm.models.forward.language_model import LanguageModel
+from tetherlm.models.io.source import ModelSource
 from tetherlm.progress import Callback, Progress
 from tetherlm.prompts.prompt_set import PromptSet
 from tetherlm.report.conversations import transcript
 from tetherlm.report.wording import number
-from tetherlm.rewards.judge import Judge
+from tetherlm.rewards.reward_set import RewardSet
 from tetherlm.rollout.engine import Engines
 from tetherlm.settings import K3_REWARD_WARNING, GrpoSettings
+from tetherlm.trainer.resolve_model import model_source, reference_source
 from tetherlm.training.result import DryRun, RunResult
 from tetherlm.training.run import Run
 
@@ -151,30 +151,32 @@ def _checked_with_code(
     labels = {
         "reward": code.judge.labels,
         "advantage_function": advantage and advantage.label,
-        **code.toolkit.labels,
+        **code.tool_set.labels,
     }
     described = checked_settings(run, given, settings, model=model, **labels)
     run.require_same(reward=code.judge.labels)
     fingerprints = {
         "reward_fingerprint": code.judge.fingerprint,
-        "tools_fingerprint": code.toolkit.fingerprint,
+        "tools_fingerprint": code.tool_set.fingerprint,
         "advantage_function_fingerprint": advantage and hashlib.sha256(advantage.code).hexdigest(),
     }
     run.require_same(fingerprints if settings.allow_changed_reward else (), **fingerprints)
     return described
 
 
-def _dry_run(player: Player, judge: Judge, prompts: PromptSet, trial: Round, total_steps: int) -> DryRun:
-    first, tokenizing = next(iter(prompts)), player.rules.tokenizing
+def _dry_run(
+    player: EpisodeRunner, judge: RewardSet, prompts: PromptSet, trial: Round, total_steps: int
+) -> DryRun:
+    first, codec = next(iter(prompts)), player.rules.codec
     with player.playing([first], trial) as played:
-        [group], _ = reward_groups(judge, tokenizing, [first], played, trial, TrainerState(0, total_steps))
+        [group], _ = reward_groups(judge, codec, [first], played, trial, TrainerState(0, total_steps))
     one, rewards = group.played[0], group.rewards[0].by_function
     facts = {
         "Prompts": f"{len(prompts):,}, the longest of {player.planner.workload.prompt_length:,} tokens",
         "Steps": f"{total_steps:,}",
         "Path": str(player.engines.model.route),
         "Memory": str(player.planner),
-        f"The first prompt as the model sees it ({first.location})": tokenizing.tokenizer.decode(
+        f"The first prompt as the model sees it ({first.location})": codec.tokenizer.decode(
             one.episode.prompt_ids
         ),
         "A trial completion": transcript(one.exchange.messages) if one.exchange else one.text,

@@ -7,17 +7,17 @@ import torch
 
 from tetherlm.episodes.groups import Group
 from tetherlm.errors import RewardError
-from tetherlm.jobs.grpo.rollout import Weighting
+from tetherlm.jobs.grpo.batch import Weighting
 from tetherlm.ops.advantages import reward_advantages
 from tetherlm.ops.loss import row_weights
 from tetherlm.rewards.failure import USER_ERRORS, describe_exception
-from tetherlm.rewards.loading import Loaded
+from tetherlm.rewards.loading import UserObject
 from tetherlm.rewards.values import as_list, as_number
 from tetherlm.settings import GrpoSettings
 
 
 def weigh(
-    groups: Sequence[Group], settings: GrpoSettings, advantage_function: Loaded | None = None
+    groups: Sequence[Group], settings: GrpoSettings, advantage_function: UserObject | None = None
 ) -> list[Weighting]:
     if advantage_function:
         centred = [value for group in groups for value in _advantages(group, advantage_function)]
@@ -32,7 +32,7 @@ def weigh(
     return list(map(Weighting, centred, weights.tolist()))
 
 
-def _advantages(group: Group, function: Loaded) -> list[float]:
+def _advantages(group: Group, function: UserObject) -> list[float]:
     """The function sees only the scored episodes. The others get 0."""
     rewards = [one.total for one in group.rewards if one.total is not None]
     subject = f"The advantage_function {function.name!r}"

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 from tetherlm.corpus.corpus import Corpus
 from tetherlm.errors import InputError
 from tetherlm.jobs.pretrain.new_model import HEAD_WIDTH, NewModel
-from tetherlm.models.architecture import context_limit
-from tetherlm.models.source import ModelSource
+from tetherlm.models.io.architecture import context_limit
+from tetherlm.models.io.source import ModelSource
 from tetherlm.ngram import NgramConfig
 from tetherlm.ngram import training as ngram
 from tetherlm.settings import PretrainSettings, flag

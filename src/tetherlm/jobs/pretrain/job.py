@@ -12,13 +12,13 @@ from transformers import PreTrainedTokenizerBase
 
 from tetherlm.corpus.windows import WindowBatch, Windows
 from tetherlm.memory.plan import Plan
-from tetherlm.models.episode import Episode
-from tetherlm.models.language_model import LanguageModel
+from tetherlm.models.forward.language_model import LanguageModel
 from tetherlm.ngram import NgramModel
 from tetherlm.ngram import training as ngram
+from tetherlm.ops.episode import Episode
 from tetherlm.ops.sampling import sample_key
 from tetherlm.rollout.engine import Engines
-from tetherlm.rollout.sampling import Sampling
+from tetherlm.rollout.sampling import SamplingParams
 from tetherlm.rollout.scheduler import Capacity
 from tetherlm.training.job import Evaluated, Row, Step
 from tetherlm.training.learner import CrossEntropy, Learner, Share
@@ -96,7 +96,7 @@ class PretrainJob:
         """A continuation of the corpus's first token, or for an n-gram model of nothing."""
         model, ends = self.whole, self.end_ids
         prompt = ends[:1] if self._is_ngram else joined(next(self.windows.in_order(1)))[0, :1].tolist()
-        sampling = Sampling(
+        sampling = SamplingParams(
             _SAMPLE_TOKENS if self._is_ngram else min(_SAMPLE_TOKENS, self.windows.context), ends
         )
 

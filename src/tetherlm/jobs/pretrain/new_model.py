@@ -11,10 +11,10 @@ from tetherlm.corpus.corpus import Corpus
 from tetherlm.corpus.tokenizers import WORD_PATTERN
 from tetherlm.errors import InputError
 from tetherlm.files import expand_home
-from tetherlm.models.architecture import is_causal
-from tetherlm.models.origins import Random
-from tetherlm.models.repository import Repository
-from tetherlm.models.source import ModelSource
+from tetherlm.models.io.architecture import is_causal
+from tetherlm.models.io.origins import RandomInit
+from tetherlm.models.io.repository import Repository
+from tetherlm.models.io.source import ModelSource
 from tetherlm.ngram import NgramConfig
 from tetherlm.ngram.tokenizer import from_definition, from_vocabulary
 from tetherlm.settings import PretrainSettings
@@ -52,12 +52,12 @@ class NewModel(NamedTuple):
             config = AutoConfig.from_pretrained(place.name, trust_remote_code=trust)
         log.info("%s has a config but no weights, so the model starts from random ones.", model)
         if any(folder.glob("tokenizer*")) and not (tokenizer or settings.tokenizer):
-            tokenizer = ModelSource(Random(place.name, config, 0, (place,)), None, trust).tokenizer
+            tokenizer = ModelSource(RandomInit(place.name, config, 0, (place,)), None, trust).tokenizer
         return cls(place.name, config, tokenizer)._checked(trust)
 
     def source(self, corpus: Corpus, resolved: PretrainSettings) -> ModelSource:
         tokenizer = self.tokenizer or tokenizer_of(corpus)
-        origin = Random(
+        origin = RandomInit(
             self.name,
             self._config(corpus, tokenizer, resolved),
             resolved.seed,

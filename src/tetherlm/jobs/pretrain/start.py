@@ -15,13 +15,13 @@ from tetherlm.jobs.pretrain.defaults import Sizes, resolve
 from tetherlm.jobs.pretrain.job import PretrainJob, joined
 from tetherlm.jobs.pretrain.new_model import NewModel
 from tetherlm.jobs.pretrain.texts import open_text
-from tetherlm.jobs.sources import model_source
 from tetherlm.jobs.training import checked_settings, make_learner, opened_run, plan_memory, steps_for, train
 from tetherlm.memory.plan import GIVEN_TOKEN_BYTES, Workload
 from tetherlm.ngram import NgramConfig
 from tetherlm.ngram import training as ngram
 from tetherlm.progress import Callback, Progress
 from tetherlm.settings import PretrainSettings
+from tetherlm.trainer.resolve_model import model_source
 from tetherlm.training.result import DryRun, RunResult
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from tetherlm.corpus.documents import parse_terminator
 from tetherlm.corpus.ingest import spool_text
 from tetherlm.errors import InputError
 from tetherlm.jobs.pretrain.new_model import NewModel, tokenizer_of
-from tetherlm.models.source import ModelSource
+from tetherlm.models.io.source import ModelSource
 from tetherlm.progress import Progress
 from tetherlm.settings import PretrainSettings
 

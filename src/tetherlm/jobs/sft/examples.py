@@ -5,8 +5,8 @@ from contextlib import ExitStack, closing
 
 from tetherlm.episodes.checking import Lengths
 from tetherlm.errors import InputError
-from tetherlm.jobs.sft.lessons import Lessons
-from tetherlm.models.source import ModelSource
+from tetherlm.jobs.sft.encoder import SftEncoder
+from tetherlm.models.io.source import ModelSource
 from tetherlm.progress import Progress
 from tetherlm.prompts.examples import ExampleColumns
 from tetherlm.prompts.prompt_set import Prompt, PromptSet, load_prompts
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 class ExampleLoader:
     """`lengths` are of all the examples that it has kept."""
 
-    def __init__(self, settings: SftSettings, source: ModelSource, lessons: Lessons) -> None:
+    def __init__(self, settings: SftSettings, source: ModelSource, lessons: SftEncoder) -> None:
         if settings.max_length and source.limit and settings.max_length > source.limit:
             raise InputError(
                 f"max_length (--max-length) is {settings.max_length:,}, "

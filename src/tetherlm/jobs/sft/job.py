@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from tetherlm.jobs.sft.lessons import Lessons
-from tetherlm.models.episode import Episode
+from tetherlm.jobs.sft.encoder import SftEncoder
+from tetherlm.ops.episode import Episode
 from tetherlm.prompts.prompt_set import Prompt, PromptSet
 from tetherlm.training.job import Evaluated, Row, Step
 from tetherlm.training.learner import CrossEntropy, Learner
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class SftJob:
     learner: Learner
-    lessons: Lessons
+    lessons: SftEncoder
     examples: PromptSet
     held_out: PromptSet | None
     batch_size: int

@@ -5,19 +5,19 @@ from itertools import groupby
 
 from transformers import PreTrainedTokenizerBase
 
-from tetherlm.episodes.asking import Asker
-from tetherlm.episodes.toolkit import Toolkit
+from tetherlm.chat.prompt_encoder import PromptEncoder
+from tetherlm.episodes.prompt_builder import PromptBuilder
+from tetherlm.episodes.tool_set import ToolSet
 from tetherlm.jobs.opening import open_for_training
+from tetherlm.jobs.sft.encoder import SftEncoder
 from tetherlm.jobs.sft.examples import ExampleLoader
 from tetherlm.jobs.sft.job import SftJob
-from tetherlm.jobs.sft.lessons import Lessons
-from tetherlm.jobs.sources import model_source
 from tetherlm.jobs.training import checked_settings, make_learner, opened_run, plan_memory, steps_for, train
 from tetherlm.memory.plan import EPISODE_BYTES, GIVEN_TOKEN_BYTES, Workload
-from tetherlm.models.chat import PromptEncoder
-from tetherlm.models.episode import Episode
+from tetherlm.ops.episode import Episode
 from tetherlm.progress import Callback, Progress
 from tetherlm.settings import EpisodeOptions, SftSettings
+from tetherlm.trainer.resolve_model import model_source
 from tetherlm.training.result import DryRun, RunResult
 
 
@@ -32,7 +32,7 @@ def train_sft(
     with opened_run("sft", settings, source, progress) as run:
         encoder = PromptEncoder(source.tokenizer, settings, run.started)
         end_ids = source.end_ids(encoder.template)
-        lessons = Lessons(Asker(encoder, Toolkit(EpisodeOptions(), {})), end_ids)
+        lessons = SftEncoder(PromptBuilder(encoder, ToolSet(EpisodeOptions(), {})), end_ids)
         described = checked_settings(run, given, settings, model=source.name)
         loader = ExampleLoader(settings, source, lessons)
         examples = loader.load(settings.examples, run.stack, run.progress)

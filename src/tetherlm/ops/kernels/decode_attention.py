@@ -39,7 +39,7 @@ def decode_attention(
         raise ValueError("The decode kernel needs a contiguous cache and contiguous rows.")
     (batch, heads, key_width), value_width = query.shape, value.shape[2]
     rooms, key_heads, longest, _ = cache.prompt_keys.shape
-    seats, capacity, sharing = rows.members.shape[1], cache.keys.shape[2], heads // key_heads
+    group_size, capacity, sharing = rows.members.shape[1], cache.keys.shape[2], heads // key_heads
     # Blocks are powers of two wide, and a matrix product needs 16.
     padded = max(16, triton.next_power_of_2(max(key_width, value_width)))
     if max(64, padded) not in _TILINGS[query.element_size()]:
@@ -51,7 +51,7 @@ def decode_attention(
         **{"HEADS": heads, "SHARING": sharing, "KEY": key_width, "VALUE": value_width, "PADDED": padded},
     }
 
-    prompt_tiles = rooms * key_heads * triton.cdiv(seats * sharing, tile)
+    prompt_tiles = rooms * key_heads * triton.cdiv(group_size * sharing, tile)
     own_tiles = batch * key_heads * triton.cdiv(sharing, _OWN_ROWS.value)
     prompt_splits, own_splits = _splits(prompt_tiles, longest), _splits(own_tiles, capacity)
     prompt_programs, splits = prompt_tiles * prompt_splits, prompt_splits + own_splits
@@ -60,7 +60,7 @@ def decode_attention(
     output, queries = value.new_empty(batch, heads, value_width), _strided(query)
     with torch.cuda.device_of(query):
         _attend_in_parts[(prompt_programs + own_tiles * own_splits,)](
-            *queries, *cache, *rows, means, masses, seats, longest, capacity,
+            *queries, *cache, *rows, means, masses, group_size, longest, capacity,
             prompt_programs, prompt_splits, own_splits, min(options.window or _NO_WINDOW, _NO_WINDOW),
             **layer, ROWS=tile, STEP=step, num_warps=warps, num_stages=stages,
         )  # fmt: skip
@@ -95,7 +95,7 @@ def _attend_in_parts(
     query: tl.tensor, query_stride: tl.tensor, query_head_stride: tl.tensor,
     prompt_keys: tl.tensor, prompt_values: tl.tensor, keys: tl.tensor, values: tl.tensor,
     slots: tl.tensor, places: tl.tensor, prompt_lengths: tl.tensor, members: tl.tensor,
-    means: tl.tensor, masses: tl.tensor, seats: tl.tensor, longest: tl.tensor, capacity: tl.tensor,
+    means: tl.tensor, masses: tl.tensor, group_size: tl.tensor, longest: tl.tensor, capacity: tl.tensor,
     prompt_programs: tl.tensor, prompt_splits: tl.tensor, own_splits: tl.tensor,
     window: tl.tensor, inner: tl.tensor, outer: tl.tensor, CAPPED: tl.constexpr,
     HEADS: tl.constexpr, SHARING: tl.constexpr, KEY: tl.constexpr, VALUE: tl.constexpr, PADDED: tl.constexpr,
@@ -106,10 +106,12 @@ def _attend_in_parts(
     # The branches name their blocks apart, since Triton wants one name to have one shape in both.
     if program < prompt_programs:
         room, key_head, split, tile = _place(
-            program, HEADS // SHARING, prompt_splits, (seats * SHARING + ROWS - 1) // ROWS
+            program, HEADS // SHARING, prompt_splits, (group_size * SHARING + ROWS - 1) // ROWS
         )
         pairs = tile * ROWS + tl.arange(0, ROWS)  # Of a seat in the room and one of its row's heads.
-        rows = tl.load(members + room * seats + pairs // SHARING, mask=pairs // SHARING < seats, other=-1)
+        rows = tl.load(
+            members + room * group_size + pairs // SHARING, mask=pairs // SHARING < group_size, other=-1
+        )
         live = rows >= 0
         heads = key_head * SHARING + pairs % SHARING
         lengths = tl.load(prompt_lengths + rows, mask=live, other=0).to(tl.int32)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
-from tetherlm.ops.attention import AttentionOptions, Visibility
+from tetherlm.ops.attention import AttentionOptions, TreeMask
 
 _BLOCK = 128
 # The compiler treats a single block, and fewer queries than a block, as cases of their own.
@@ -17,7 +17,7 @@ _NO_WINDOW = 2**30
 
 
 def tree_attention(
-    query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, options: AttentionOptions
+    query: Tensor, key: Tensor, value: Tensor, visibility: TreeMask, options: AttentionOptions
 ) -> Tensor:
     """The twin of `tetherlm.ops.attention.tree_attention`."""
     mask = visibility.once(block_mask, options.window or _NO_WINDOW, query.device)
@@ -49,7 +49,7 @@ def compiled(function: Callable[..., tuple[Tensor, Tensor]]) -> Callable[..., tu
     return torch.compile(function, dynamic=True, fullgraph=True)
 
 
-def block_mask(visibility: Visibility, window: int, device: torch.device) -> BlockMask:
+def block_mask(visibility: TreeMask, window: int, device: torch.device) -> BlockMask:
     """Which blocks of keys a block of queries sees in part or whole, found without listing the pairs."""
     own_positions = _padded(visibility.positions[-visibility.queries :])
     first, end = _padded(visibility.first), _padded(visibility.end)

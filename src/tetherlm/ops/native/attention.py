@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from tetherlm.ops.attention import AttentionOptions, Visibility
+from tetherlm.ops.attention import AttentionOptions, TreeMask
 from tetherlm.ops.autograd import Context
 from tetherlm.ops.decode_attention import DecodeRows, LayerCache
 from tetherlm.ops.native.library import as_word, library
@@ -16,7 +16,7 @@ _NO_WINDOW = 2**40
 
 
 def tree_attention(
-    query: Tensor, key: Tensor, value: Tensor, visibility: Visibility, options: AttentionOptions
+    query: Tensor, key: Tensor, value: Tensor, visibility: TreeMask, options: AttentionOptions
 ) -> Tensor:
     """In float32, which large keys need."""
 
@@ -54,7 +54,7 @@ def _struct(*fields: Tensor | int | None, options: AttentionOptions) -> bytes:
     return struct.pack(f"{len(words)}q2d", *words, options.scale, options.cap or 0)
 
 
-def _narrowed(visibility: Visibility) -> tuple[Tensor, ...]:
+def _narrowed(visibility: TreeMask) -> tuple[Tensor, ...]:
     return tuple(part.int() for part in (visibility.first, visibility.end, visibility.positions))
 
 

@@ -1,0 +1,174 @@
+"""Each long job, under the display. Whatever can be checked without torch is checked before importing it."""
+
+import logging
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from tetherlm.corpus import ingest as ingesting
+from tetherlm.corpus.corpus import Corpus, is_store
+from tetherlm.errors import InputError, RunError
+from tetherlm.jobs.output import check_output, opened_output
+from tetherlm.jobs.user_code import UserCode
+from tetherlm.progress import Callback, Progress, display
+from tetherlm.prompts.prompt_set import check_source
+from tetherlm.readers import expand_paths
+from tetherlm.runs.trackers import check_trackers
+from tetherlm.settings import (
+    EvalSettings,
+    GenerateSettings,
+    GrpoSettings,
+    IngestSettings,
+    MergeSettings,
+    PretrainSettings,
+    RunOptions,
+    SftSettings,
+)
+from tetherlm.trainer.runtime import tuned_process
+from tetherlm.training.result import DryRun, RunResult
+
+log = logging.getLogger(__name__)
+
+
+def grpo(
+    settings: GrpoSettings, tokenizer: Any = None, callback: Callback | None = None
+) -> RunResult | DryRun:
+    with _running() as progress:
+        for prompts in (settings.prompts, settings.eval_prompts):
+            if prompts is not None:
+                check_source(prompts)
+        _check_reporting(settings, callback)
+        code = UserCode.load(settings, settings.advantage_function)
+        _require_reward(code, settings.reference)
+        if settings.dynamic_sampling and not code.judge.names:
+            raise InputError(
+                "With no reward every group ties, so dynamic_sampling would replace all. Drop it."
+            )
+        progress("Starting")
+        from tetherlm.jobs.grpo.start import train_grpo
+
+        return train_grpo(settings, code, tokenizer, callback, progress)
+
+
+def sft(settings: SftSettings, tokenizer: Any = None, callback: Callback | None = None) -> RunResult | DryRun:
+    with _running() as progress:
+        for examples in (settings.examples, settings.eval_examples):
+            if examples is not None:
+                check_source(examples)
+        _check_reporting(settings, callback)
+        progress("Starting")
+        from tetherlm.jobs.sft.start import train_sft
+
+        return train_sft(settings, tokenizer, callback, progress)
+
+
+def pretrain(
+    settings: PretrainSettings, tokenizer: Any = None, callback: Callback | None = None
+) -> RunResult | DryRun:
+    with _running() as progress:
+        if not isinstance(settings.corpus, str | list | tuple | Corpus):
+            raise InputError(
+                f"corpus is a {type(settings.corpus).__name__}. Give files, a folder or a store."
+            )
+        if isinstance(settings.corpus, list | tuple) and not all(
+            isinstance(one, str | os.PathLike) for one in settings.corpus
+        ):
+            raise InputError(
+                "corpus is a list, but not of files. For rows, use train_sft(examples=...); for texts, pass "
+                "ingest(texts=..., store=...)."
+            )
+        if isinstance(settings.corpus, str) and not is_store(settings.corpus):
+            expand_paths([settings.corpus])
+        _check_reporting(settings, callback)
+        progress("Starting")
+        from tetherlm.jobs.pretrain.start import pretrain
+
+        return pretrain(settings, tokenizer, callback, progress)
+
+
+def evaluate(settings: EvalSettings, tokenizer: Any = None) -> dict[str, Any]:
+    with _running() as progress:
+        check_source(settings.prompts)
+        check_output(settings, settings.prompts)
+        code = UserCode.load(settings)
+        _require_reward(code, settings.reference)
+        progress("Starting")
+        from tetherlm.jobs.evaluate.start import evaluate
+
+        return evaluate(settings, code, tokenizer, progress)
+
+
+def generate(settings: GenerateSettings, tokenizer: Any = None) -> list[dict[str, Any]]:
+    """The completions, unless they go to `output`."""
+    with _running() as progress:
+        if settings.prompts is not None:
+            check_source(settings.prompts)
+        check_output(settings, settings.prompts)
+        progress("Starting")
+        from tetherlm.jobs.generate.many import generate_many
+        from tetherlm.jobs.generate.one import generate_one
+
+        if settings.prompts is None:
+            chunks = iter([generate_one(settings, tokenizer, progress)])
+        else:
+            chunks = generate_many(settings, tokenizer, progress)
+        chunks = chain([next(chunks)], chunks)  # So that no file is touched until the checks have passed.
+        if settings.output is None:
+            return list(chain.from_iterable(chunks))
+        with opened_output(settings.output) as write:
+            for rows in chunks:
+                write(rows)
+        log.info("The completions are in %s.", settings.output)
+        return []
+
+
+def merge(settings: MergeSettings) -> Path:
+    with _running() as progress:
+        progress("Merging")
+        from tetherlm.jobs.merge import merge
+
+        return merge(settings)
+
+
+def ingest(settings: IngestSettings, **objects: Any) -> Corpus:
+    """`objects` are what only Python can give: `texts`, and a loaded tokenizer."""
+    with _running() as progress:
+        return ingesting.ingest(
+            **settings.model_dump(exclude_unset=True) | objects, on_progress=partial(progress, "Reading")
+        )
+
+
+def _require_reward(code: UserCode, reference: object) -> None:
+    if not code.judge.names and reference is None:
+        raise InputError(
+            "--reward is required, unless an environment has get_reward() or there is a --reference. "
+            f"Give {EvalSettings.model_fields['reward'].description}"
+        )
+
+
+def _check_reporting(settings: RunOptions, callback: Callback | None) -> None:
+    check_trackers(settings.report_to)
+    if callback is not None and not callable(callback):
+        raise InputError(f"callback is a {type(callback).__name__}. Give one function of a step's metrics.")
+
+
+@contextmanager
+def _running() -> Iterator[Progress]:
+    with tuned_process(), display() as progress:
+        try:
+            yield progress
+        except (RuntimeError, MemoryError) as error:
+            if not isinstance(error, MemoryError) and not re.search(
+                "out of memory|can't allocate memory", str(error)
+            ):
+                raise
+            explained = RunError(
+                "Memory ran out. Close other programs, or use a smaller model or shorter sequences."
+            )
+            explained.__notes__ = getattr(error, "__notes__", [])
+            raise explained from error

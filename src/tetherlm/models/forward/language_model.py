@@ -1,0 +1,220 @@
+"""A causal model, run on the fast path or through its stock forward, behind one interface."""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from tetherlm.models.forward.hook import ForwardPass, Layout
+from tetherlm.models.forward.packing import PackedWeights
+from tetherlm.models.forward.route import OptimizationFailed, Route
+from tetherlm.models.forward.tree_layout import TreeLayout
+from tetherlm.models.io.adapters import without_peft
+from tetherlm.models.io.saving import SideFiles
+from tetherlm.ops.autograd import take_rows
+from tetherlm.ops.episode import Episode
+from tetherlm.ops.head import head_logprobs, logprobs
+from tetherlm.ops.logits import LogitTransform
+from tetherlm.ops.tree import Branch, TokenTree, shared_tokens
+
+T = TypeVar("T")
+
+# On the plain path, a sequence joins a batch if padding adds no more than this share to it.
+_MOST_PADDING = 0.25
+
+
+class TokenScores(NamedTuple):
+    """Float32, for every sampled token of some episodes, in order. Entropies carry no gradient."""
+
+    logps: Tensor
+    entropies: Tensor
+
+
+class Features(NamedTuple):
+    """A row for each distinct context and next token. `which` has the row of each sampled token, in order."""
+
+    rows: Tensor
+    targets: Tensor
+    which: Tensor
+
+
+class LanguageModel:
+    """`module` needs `layers.our_forwards` on it. `rollout.check.settle_route` finds its `route`."""
+
+    def __init__(self, module: nn.Module, route: Route) -> None:
+        self.module = module
+        self.stock: PreTrainedModel = without_peft(module)
+        self.config = self.stock.config.get_text_config()
+        self.head: nn.Linear = self.stock.get_output_embeddings()
+        self.device: torch.device = self.stock.device
+        self.dtype: torch.dtype = self.stock.get_input_embeddings().weight.dtype
+        self.layers = [part for part in self.stock.modules() if isinstance(part, GradientCheckpointingLayer)]
+        # Shared with a frozen copy, so that the same code always scores both.
+        self._routes = [route]
+
+    @property
+    def route(self) -> Route:
+        return self._routes[-1]
+
+    def fall_back(self, failure: OptimizationFailed) -> None:
+        self._routes.append(self.route.without(failure.optimization, str(failure)))
+
+    def frozen_copy(self) -> "LanguageModel":
+        """This model as it is now, for a reference. Weights that are not trained are shared, not copied.
+
+        Score with it under `no_grad`: its weights ask for gradients as ours do, to share our compiled layers.
+        """
+        untrained = [weight for weight in self.module.parameters() if not weight.requires_grad]
+        shared = {
+            id(part): part
+            for weight in untrained
+            for part in (weight, getattr(weight, "quant_state", weight))
+        }
+        frozen = LanguageModel(copy.deepcopy(self.module, shared), self.route)
+        frozen._routes = self._routes
+        return frozen
+
+    def run(self, work: Callable[[], T]) -> T:
+        """Every pass that reads the weights goes through here, which a sharded model needs."""
+        return work()
+
+    @property
+    def batches_episodes(self) -> bool:
+        return True
+
+    def lending(self) -> AbstractContextManager[None]:
+        """Inside this, the model that was opened has the current weights, for sampling."""
+        return nullcontext()
+
+    def to_save(
+        self, files: SideFiles, masters: Mapping[str, Tensor]
+    ) -> tuple[nn.Module, Mapping[str, Tensor]]:
+        """What `save_model` takes."""
+        return self.module, masters
+
+    def tree_of(self, branches: Sequence[Branch]) -> TokenTree:
+        # Each fork costs a recurrent layer a call of its own, so such a model shares only whole prompts.
+        return TokenTree.of(branches, whole_prompts=bool(self.route.states))
+
+    def shared_tokens(self, first: Branch, second: Branch) -> int:
+        """How many tokens a pass over both computes only once."""
+        return shared_tokens(first, second, bool(self.route.states)) if self.route.fast else 0
+
+    def computed_tokens(self, episodes: Sequence[Episode]) -> int:
+        """By one pass over these, padding aside."""
+        branches = [episode.branch for episode in episodes]
+        return len(self.tree_of(branches)) if self.route.fast else sum(branch.length for branch in branches)
+
+    def score(
+        self,
+        episodes: Sequence[Episode],
+        temperature: float,
+        tile: int,
+        checkpointing: bool = False,
+        keeps_logits: bool = False,
+    ) -> TokenScores:
+        """About `tile` logits exist at once, unless it `keeps_logits` for the backward pass."""
+        rows, targets, which = self.features(episodes, checkpointing)
+        if self.route.fast:
+            weight, bias, transform = self.head.weight, self.head.bias, self.transform(temperature)
+            scores = head_logprobs(
+                rows, weight, bias, targets, transform, tile, self.route.backend, keeps_logits
+            )
+        else:
+            scores = logprobs(self.logits(rows, temperature), targets)
+        return TokenScores(*(take_rows(values, which) for values in scores))
+
+    def features(self, episodes: Sequence[Episode], checkpointing: bool = False) -> Features:
+        """`logits` turns the rows into distributions."""
+        targets = np.array([token for episode in episodes for token in episode.sampled_ids])
+        if not self.route.fast:
+            rows = self.run(lambda: self._stock_logits(episodes, checkpointing))
+            return Features(rows, self._tensor(targets), torch.arange(len(rows), device=self.device))
+        tree = self.tree_of([episode.branch for episode in episodes])
+        pairs = zip(tree.paths, episodes, strict=True)
+        nodes = np.concatenate([path[len(one.prompt_ids) - 1 :][one.sampled_places] for path, one in pairs])
+        vocabulary = len(self.head.weight)
+        distinct, which = np.unique(nodes * vocabulary + targets, return_inverse=True)
+        nodes, targets = np.divmod(distinct, vocabulary)
+        layout = TreeLayout(tree, self.route.backend, self.device)
+        hidden = self.run(lambda: self.hidden(layout.ids, layout.positions, layout, checkpointing))
+        return Features(take_rows(hidden, self._tensor(nodes)), self._tensor(targets), self._tensor(which))
+
+    def logits(self, rows: Tensor, temperature: float = 1.0) -> Tensor:
+        return self.transform(temperature)(self.raw_logits(rows) if self.route.fast else rows)
+
+    def raw_logits(self, hidden: Tensor, packed: PackedWeights | None = None) -> Tensor:
+        with ForwardPass(self.config, None, native=self.route.native, packed=packed).running():
+            return self.head(hidden)
+
+    def transform(self, temperature: float) -> LogitTransform:
+        """What is left to do to the output layer's product, or on the plain path to the stock logits."""
+        if not self.route.fast:
+            return LogitTransform(temperature=temperature)
+        factor, divisor = (
+            getattr(self.config, name, None) or 1 for name in ("logit_scale", "logits_scaling")
+        )
+        return LogitTransform(
+            factor / divisor, getattr(self.config, "final_logit_softcapping", None), temperature
+        )
+
+    def hidden(
+        self,
+        ids: Tensor,
+        positions: Tensor,
+        layout: Layout,
+        checkpointing: bool = False,
+        packed: PackedWeights | None = None,
+    ) -> Tensor:
+        """`(N, H)`: the output layer's input for N tokens, which `layout` mixes."""
+        # A single token would be compiled as a case of its own.
+        compiled = self.route.compiled and len(ids) > 1
+        with ForwardPass(self.config, layout, compiled, checkpointing, self.route.native, packed).running():
+            outputs = self.stock.get_decoder()(
+                input_ids=ids[None], position_ids=positions[None], use_cache=False
+            )
+        return outputs[0].squeeze(0)
+
+    def _stock_logits(self, episodes: Sequence[Episode], checkpointing: bool) -> Tensor:
+        """Padding goes at the end, where no real token of a causal model can see it."""
+        trims = "logits_to_keep" in inspect.signature(self.stock.forward).parameters
+        logits: dict[int, Tensor] = {}
+        for members in self._padded_batches(episodes):
+            branches = [episodes[index].branch for index in members]
+            width = branches[0].length
+            ids = self._tensor(
+                np.array([(*one.prompt, *one.rest, *[0] * (width - one.length)) for one in branches])
+            )
+            wanted = {"logits_to_keep": width + 1 - min(len(one.prompt) for one in branches)} if trims else {}
+            with ForwardPass(self.config, None, checkpointing=checkpointing).running():
+                batch = self.stock(
+                    input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **wanted
+                )
+            for index, own in zip(members, batch.logits.unbind(), strict=True):
+                first = len(episodes[index].prompt_ids) - 1 - (width - len(own))
+                logits[index] = own.index_select(
+                    0, self._tensor(np.array(episodes[index].sampled_places) + first)
+                )
+        return torch.cat([logits[index] for index in range(len(episodes))])
+
+    def _padded_batches(self, episodes: Sequence[Episode]) -> Iterator[list[int]]:
+        """Episodes of like length, the longest first."""
+        lengths = [episode.branch.length for episode in episodes]
+        stretch = 1 + _MOST_PADDING * self.route.pads
+        members: list[int] = []
+        for index in sorted(range(len(episodes)), key=lambda index: -lengths[index]):
+            if members and lengths[index] * stretch < lengths[members[0]]:
+                yield members
+                members = []
+            members.append(index)
+        yield members
+
+    def _tensor(self, values: np.ndarray) -> Tensor:
+        return torch.from_numpy(values).to(self.device)

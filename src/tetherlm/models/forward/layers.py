@@ -1,0 +1,105 @@
+"""Puts our forwards on a model, and holds those for whole layers and for recurrent ones."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from tetherlm.models.forward.cpu_layers import Embedding, GatedMlp, Linear, Norm, fused_rotary
+from tetherlm.models.forward.hook import ForwardPass, current_pass
+from tetherlm.models.forward.overrides import Override
+from tetherlm.models.forward.recurrent import as_mixer, cache_keyword
+from tetherlm.models.forward.route import OptimizationFailed
+from tetherlm.models.io.adapters import without_peft
+
+
+@contextmanager
+def our_forwards(model: nn.Module) -> Iterator[None]:
+    kinds: tuple[type[Override[Any]], ...] = _Layer, _Recurrent, Linear, Embedding, Norm, GatedMlp
+    added = []
+    for part in model.modules():
+        if not isinstance(part.forward, Override) and (
+            kind := next((one for one in kinds if one.serves(part)), None)
+        ):
+            part.forward = override = kind(part)
+            added.append(override)
+    try:
+        with (
+            fused_rotary(without_peft(model).get_decoder())
+            if next(model.parameters()).is_cpu
+            else nullcontext()
+        ):
+            yield
+    finally:
+        for override in added:
+            override.remove()
+
+
+def remove_our_forwards(model: nn.Module) -> None:
+    """For a deep copy, which has its own. Each refers back to its module, and so would keep it in memory."""
+    for part in model.modules():
+        if isinstance(part.forward, Override):
+            part.forward.remove()
+
+
+class _Recurrent(Override[nn.Module]):
+    @staticmethod
+    def serves(module: nn.Module) -> bool:
+        return cache_keyword(module) is not None
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module)
+        self._keyword = str(cache_keyword(module))
+
+    @torch.compiler.disable
+    def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        running = current_pass.get()
+        if running is None or running.layout is None:
+            return self.stock(hidden_states, *args, **kwargs)
+        return running.layout.mix(as_mixer(self.stock, self._keyword), hidden_states[0])[None]
+
+
+class _Layer(Override[nn.Module]):
+    @staticmethod
+    def serves(module: nn.Module) -> bool:
+        return isinstance(module, GradientCheckpointingLayer)
+
+    def run(self, running: ForwardPass, *args: Any, **kwargs: Any) -> Any:
+        def forward(*args: Any) -> Any:
+            if not running.compiled:
+                return self.stock(*args, **kwargs)
+            try:
+                return _compiled(type(self.module).forward)(self.module, *args, **kwargs)
+            except torch._dynamo.exc.TorchDynamoException as error:
+                # Its attention may have run already, so only starting the whole pass again is safe.
+                raise OptimizationFailed("compiled", error) from error
+
+        def forward_again(*args: Any) -> Any:
+            with running.running():  # Checkpointing calls this during backward, when the pass has ended.
+                return forward(*args)
+
+        if running.compiled and torch.is_grad_enabled() and not args[0].requires_grad:
+            # Under an adapter the first layer's input is frozen, and would be compiled as a case of its own.
+            args = (args[0].detach().requires_grad_(), *args[1:])
+        if running.checkpointing and torch.is_grad_enabled():
+            return checkpoint(forward_again, *args, use_reentrant=False, preserve_rng_state=False)
+        return forward(*args)
+
+
+@cache
+def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """One compiled forward serves every layer of a class, and every number of tokens from 2."""
+    # Rounding as eager code does keeps the policy's pass, with gradients, equal to the reference's.
+    compiled = torch.compile(forward, dynamic=True, options={"emulate_precision_casts": True})
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        # Each kind of layer needs its variants. Floats must be constants to be captured.
+        with torch._dynamo.config.patch(recompile_limit=32, specialize_float=True):
+            return compiled(*args, **kwargs)
+
+    return run

@@ -1,0 +1,33 @@
+"""Our forwards for a model's modules are set on the instances, and act only during a pass of ours."""
+
+from typing import Any, Generic, TypeVar
+
+from torch import nn
+
+from tetherlm.models.forward.hook import ForwardPass, current_pass
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+class Override(Generic[Module]):
+    """Takes the place of `module.forward`, which it keeps as `stock`."""
+
+    def __init__(self, module: Module) -> None:
+        self.module, self.stock = module, module.forward
+        self._was_its_own = "forward" in vars(module)
+
+    @staticmethod
+    def serves(module: nn.Module) -> bool:
+        return False
+
+    def remove(self) -> None:
+        del self.module.forward
+        if self._was_its_own:
+            self.module.forward = self.stock
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        running = current_pass.get()
+        return self.stock(*args, **kwargs) if running is None else self.run(running, *args, **kwargs)
+
+    def run(self, running: ForwardPass, *args: Any, **kwargs: Any) -> Any:
+        return self.stock(*args, **kwargs)

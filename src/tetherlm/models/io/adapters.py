@@ -1,0 +1,117 @@
+"""LoRA adapters, through peft, which is slow to import and so is imported on use."""
+
+from typing import NamedTuple
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from tetherlm.errors import InputError
+from tetherlm.models.io.architecture import is_wrapper, text_modules
+
+_ALL = "all-linear"
+# What peft calls fused experts' weights, by the names that they had as separate layers.
+_EXPERT_LAYERS = ("gate_proj", "up_proj", "down_proj", "gate_up_proj", "w1", "w2", "w3")
+
+
+class Lora(NamedTuple):
+    """A new adapter. A rank of 0 asks for none."""
+
+    rank: int = 0
+    alpha: float = 32.0
+    targets: list[str] | None = None
+    seed: int = 0
+
+
+def add_lora(
+    module: PreTrainedModel,
+    rank: int,
+    alpha: float,
+    targets: list[str] | None,
+    seed: int,
+    everywhere: bool = False,
+) -> PreTrainedModel:
+    """`module` with a new adapter, which starts out changing nothing. It is on the text model alone."""
+    from peft import LoraConfig, get_peft_model
+
+    targets = None if targets == [_ALL] else targets
+    reached = set(module.modules()) if everywhere else text_modules(module)
+    names = {layer: name for name, layer in module.named_modules()}
+    _check_targets(module, {layer: name for layer, name in names.items() if layer in reached}, targets or [])
+    excluded = [
+        name
+        for layer, name in names.items()
+        if isinstance(layer, nn.Linear | Conv1D)
+        and (layer not in reached or not (targets or _can_adapt(module, name, layer)))
+    ]
+    config = LoraConfig(
+        # Given this task, peft's loaders would make the base a causal class, and so drop the wrapper.
+        task_type=None if is_wrapper(module.config) and not everywhere else "CAUSAL_LM",
+        r=rank,
+        lora_alpha=alpha,
+        target_modules=targets or _ALL,
+        exclude_modules=excluded or None,
+        fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in names),
+    )
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        try:
+            return get_peft_model(module, config).eval()
+        except ValueError as error:
+            reason = " ".join(str(error).split())[-200:]
+            raise InputError(f"LoRA cannot be added: {reason} Check --lora-target-modules.") from error
+
+
+def _check_targets(module: PreTrainedModel, names: dict[nn.Module, str], targets: list[str]) -> None:
+    has_experts = any(weight.ndim == 3 and "experts" in name for name, weight in module.named_parameters())
+    for target in targets:
+        matches = [layer for layer, name in names.items() if f".{name}".endswith(f".{target}")]
+        if not matches and not (has_experts and target in _EXPERT_LAYERS):
+            linear = {
+                name.rpartition(".")[2]
+                for layer, name in names.items()
+                if isinstance(layer, nn.Linear | Conv1D)
+            }
+            raise InputError(
+                f"lora_target_modules has {target!r}, but the model has no such layer. "
+                f"Its linear layers are: {', '.join(sorted(linear))}."
+            )
+        if _tied_layers(module).intersection(matches):
+            raise _tied_error()
+
+
+def _can_adapt(module: PreTrainedModel, name: str, layer: nn.Module) -> bool:
+    """Not a router that returns more than its product, nor what peft refuses in a Mamba mixer."""
+    from peft import LoraConfig
+    from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
+
+    try:
+        _check_lora_target_modules_mamba(LoraConfig(), module, name.rpartition(".")[2])
+    except ValueError:
+        return False
+    return "router" not in type(layer).__name__.lower()
+
+
+def without_peft(module: PreTrainedModel) -> PreTrainedModel:
+    """The transformers model inside, with its adapter's layers still in place."""
+    if not hasattr(module, "get_base_model"):
+        return module
+    if module.active_peft_config.is_prompt_learning:
+        raise InputError("This adapter adds virtual tokens, which tetherlm cannot use. Give a LoRA adapter.")
+    stock = module.get_base_model()
+    if any(hasattr(layer, "base_layer") for layer in _tied_layers(stock)):
+        raise _tied_error()
+    return stock
+
+
+def _tied_layers(module: PreTrainedModel) -> set[nn.Module]:
+    layers = module.get_input_embeddings(), module.get_output_embeddings()
+    return set(layers) if layers[1] is not None and layers[0].weight is layers[1].weight else set()
+
+
+def _tied_error() -> InputError:
+    return InputError(
+        "This model's embeddings and output layer share their weights, so an adapter on either could not be "
+        "merged without changing the other. Leave both out of the adapter (--lora-target-modules)."
+    )

@@ -1,0 +1,125 @@
+"""A model on its device, in the compute precision."""
+
+import logging
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from tetherlm.errors import InputError
+from tetherlm.models.io import quantising
+from tetherlm.models.io.adapters import Lora, add_lora, without_peft
+from tetherlm.models.io.architecture import precisions, text_modules
+from tetherlm.models.io.origins import FromCheckpoint, LoadOptions
+from tetherlm.models.io.source import ModelSource
+
+log = logging.getLogger(__name__)
+
+
+class LoadedModel(NamedTuple):
+    """`masters` are the trained weights in float32, by name: the model's own where it computes in float32.
+
+    For sharding they are left as they are stored, so that the processes of a machine share them.
+    """
+
+    module: nn.Module
+    masters: dict[str, Tensor]
+    fingerprint: str
+
+
+def load_for_use(source: ModelSource, dtype: torch.dtype, device: torch.device) -> nn.Module:
+    module = source.load(dtype, device=device, in_place=False)
+    quantising.prepare_layers(module, dtype)
+    return _placed(module.requires_grad_(False), dtype, device)
+
+
+def load_for_training(
+    source: ModelSource, how: LoadOptions, lora: Lora, for_sharding: bool = False
+) -> LoadedModel:
+    """`how.dtype` is the compute precision."""
+    dtype, adapts = how.dtype or torch.float32, bool(lora.rank or source.is_adapter)
+    if lora.rank and not source.is_adapter and isinstance(source.origin, FromCheckpoint):
+        raise InputError(
+            f"An adapter needs a base that stays, and {source.name} is a checkpoint. Make a model of it "
+            "first, with `tetherlm merge`."
+        )
+    stored = None if for_sharding and dtype != torch.float32 else torch.float32
+    module = source.load(**how._replace(dtype=dtype if adapts else stored)._asdict())
+    quantising.prepare_layers(module, dtype)
+    if quantising.is_quantised(module) and (for_sharding or not adapts):
+        fix = "Drop --shard, or give its 16-bit original" if adapts else "Set --lora-r, such as 16"
+        raise InputError(
+            f"This model is in 4 or 8 bits, so it trains only under an adapter, unsharded. {fix}."
+        )
+    fingerprint = source.fingerprint(module)
+    if source.is_adapter:
+        _continue_adapter(module, lora)
+    elif lora.rank:
+        module = add_lora(module, *lora, everywhere=how.causal_class)
+    trained = _trained_weights(module, how.causal_class)
+    masters: dict[str, Tensor] = {}
+    types = precisions(without_peft(module), dtype)
+    for name, weight in trained.items():
+        if not for_sharding:
+            # A copy, since a loaded weight may be a mapping of its file.
+            weight.data = weight.data.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+        masters[name] = weight if types[weight] == torch.float32 else weight.data
+    return LoadedModel(_placed(module, dtype, how.device), masters, fingerprint)
+
+
+def _trained_weights(module: nn.Module, everywhere: bool) -> dict[str, nn.Parameter]:
+    """Not those of a vision tower, which no text reaches, and which weight decay would wear down."""
+    stock = without_peft(module)
+    of_text = {weight for part in text_modules(stock) for weight in part.parameters(recurse=False)}
+    trained = {
+        name: weight
+        for name, weight in module.named_parameters()
+        if weight.requires_grad and (everywhere or weight in of_text)
+    }
+    if not trained:
+        raise InputError(
+            "Every weight of this model is frozen. Call model.requires_grad_(True), load its adapter with "
+            "is_trainable=True, or set lora_r."
+        )
+    if stock is module:
+        for name, weight in module.named_parameters():
+            weight.requires_grad_(name in trained)
+    return trained
+
+
+def _continue_adapter(module: nn.Module, lora: Lora) -> None:
+    if not hasattr(module, "active_peft_config"):
+        raise InputError(
+            "This model has adapter layers inside it, but is not a PeftModel. Pass the adapter's folder as "
+            "the model, or load the base model again."
+        )
+    rank = getattr(module.active_peft_config, "r", None)
+    if lora.rank not in (0, rank) or lora.targets:
+        raise InputError(
+            f"This model has an adapter of rank {rank}, and training goes on with that one. Drop the LoRA "
+            "settings, or for a new adapter fold this one in first with `tetherlm merge`."
+        )
+    log.info(
+        "Training goes on with the model's own adapter. To train every weight, `tetherlm merge` it first."
+    )
+
+
+def _placed(module: nn.Module, dtype: torch.dtype, device: torch.device) -> nn.Module:
+    stock = without_peft(module)
+    try:
+        # Only the weights: buffers such as rotary frequencies keep their precision.
+        for weight, precision in precisions(stock, dtype).items():
+            weight.data = weight.data.to(device, precision)
+        for buffer in module.buffers():
+            buffer.data = buffer.data.to(device)
+    except torch.OutOfMemoryError:
+        raise InputError(
+            f"The model's weights alone do not fit in the free memory of {device}. "
+            "Use a smaller model, a larger GPU, or --device cpu."
+        ) from None
+    # transformers chose its Hub kernels while the model was on the CPU, and for inference only.
+    if getattr(stock, "use_kernels", False):
+        from kernels import Mode
+
+        stock.set_use_kernels(True, mode=Mode.TRAINING)
+    return module

@@ -1,0 +1,164 @@
+"""A model that has been found, cheaply, with its tokenizer. Its weights are loaded later."""
+
+import copy
+import hashlib
+import json
+from pathlib import Path
+
+import torch
+from torch import nn
+from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+
+from tetherlm.chat.template import ChatTemplate, read_template
+from tetherlm.errors import InputError
+from tetherlm.models.io import architecture, quantising
+from tetherlm.models.io.origins import FromCheckpoint, InMemory, LoadOptions, Origin, Pretrained
+from tetherlm.models.io.repository import Repository
+from tetherlm.models.io.saving import SideFiles
+from tetherlm.models.io.stored_adapter import BASE_NOTE
+
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+
+
+class ModelSource:
+    """A name, folder, adapter or loaded model. Making one reads its config and tokenizer, but no weights."""
+
+    def __init__(
+        self,
+        model: object,
+        tokenizer: PreTrainedTokenizerBase | str | Path | None = None,
+        trust_remote_code: bool = False,
+        chat_template: str | None = None,
+    ) -> None:
+        self.origin = origin = _origin_of(model, trust_remote_code)
+        self.name, self.config, self._trust = origin.name, origin.config, trust_remote_code
+        self.vocab_size: int = self.config.get_text_config().vocab_size
+        self.limit = architecture.context_limit(self.config)
+        self.is_adapter = origin.adapter_rank is not None
+        if tokenizer is None and not origin.places:
+            raise InputError("A loaded model needs its tokenizer: pass tokenizer=... as well.")
+        loaded = tokenizer is not None and not isinstance(tokenizer, str | Path)
+        self.tokenizer: PreTrainedTokenizerBase = tokenizer if loaded else self._load_tokenizer(tokenizer)
+        if not isinstance(self.tokenizer, PreTrainedTokenizerBase):
+            raise InputError(f"tokenizer is a {type(tokenizer).__name__}. Give a transformers tokenizer.")
+        if chat_template:
+            self.tokenizer = copy.deepcopy(self.tokenizer) if loaded else self.tokenizer
+            self.tokenizer.chat_template = read_template(chat_template, self.tokenizer)
+            self.tokenizer.response_template = None  # It read the other template's calls.
+
+    @property
+    def folders(self) -> list[str]:
+        """All that it was, or will be, read from."""
+        origin = self.origin
+        adapters = getattr(origin.module, "peft_config", {}).values() if isinstance(origin, InMemory) else ()
+        bases = (adapter.base_model_name_or_path for adapter in adapters)
+        return list(
+            filter(None, [*(place.name for place in origin.places), *bases, self.tokenizer.name_or_path])
+        )
+
+    def end_ids(self, template: ChatTemplate | None = None) -> tuple[int, ...]:
+        """Those that the model and its tokenizer declare, and the one with which `template` ends a turn."""
+        declared = [
+            self.origin.generation_config.eos_token_id,
+            self.tokenizer.eos_token_id,
+            template.turn_end_id if template else None,
+        ]
+        ids = {one for ids in declared if ids is not None for one in ([ids] if isinstance(ids, int) else ids)}
+        return tuple(sorted(ids))
+
+    def files_to_save(
+        self, end_ids: tuple[int, ...] = (), adapter: bool = False, four_bit: bool = False
+    ) -> SideFiles:
+        """The generation config gains `end_ids`, so that stock `generate` stops where training did."""
+        origin = self.origin
+        generation = copy.deepcopy(origin.generation_config)
+        own = generation.eos_token_id
+        known = [] if own is None else [own] if isinstance(own, int) else list(own)
+        if missing := [one for one in end_ids if one not in known]:
+            generation.eos_token_id = known + missing
+        copied: dict[str, bytes] = {}
+        for place in reversed(origin.places) if architecture.is_wrapper(self.config) else ():
+            copied |= {name: path.read_bytes() for name in _PROCESSOR_FILES if (path := place.file(name))}
+        if adapter:
+            note = {"fingerprint": origin.base_fingerprint, "load_in_4bit": four_bit or origin.four_bit}
+            copied[BASE_NOTE] = json.dumps(note, indent=2).encode()
+        start = origin.start if isinstance(origin, FromCheckpoint) else origin
+        has_plain_weights = isinstance(start, Pretrained) and not quantising.stored_method(self.config)
+        weight_files = start.places[-1].weight_files() if has_plain_weights and not adapter else []
+        return SideFiles(self.tokenizer, generation, copied, weight_files, adapter and origin.is_resized)
+
+    def load(self, dtype: torch.dtype | None, **how: object) -> PreTrainedModel:
+        """The model, with all dropout off. `how` has the other fields of `LoadOptions`."""
+        return self.origin.load(LoadOptions(dtype, **how)).eval()  # type: ignore[arg-type]
+
+    def skeleton(self) -> PreTrainedModel:
+        """The model's shapes, with no memory behind them, and no adapter."""
+        with Repository(self.name).explained(), torch.device("meta"):
+            return architecture.built(self.config, torch.float32, self._trust)
+
+    def fingerprint(self, module: nn.Module) -> str:
+        """Of the weights, tokenizer and chat template. It is the same in either compute precision."""
+        digest = hashlib.sha256(
+            repr((sorted(self.tokenizer.get_vocab().items()), self.tokenizer.chat_template)).encode()
+        )
+        quantised = quantising.is_quantised(module)  # Each device rounds to four bits in its own way.
+        if quantised:
+            digest.update(str(self.origin.base_fingerprint).encode())
+        for weight in module.parameters():
+            for piece in (
+                weight.detach().flatten().split(2**22) if weight.is_floating_point() or not quantised else ()
+            ):
+                digest.update(piece.to("cpu", torch.bfloat16).view(torch.int16).numpy().data)
+        return digest.hexdigest()
+
+    def identity(self, role: str = "model") -> dict[str, object]:
+        """All else that decides what the model computes, by name."""
+        named: dict[str, object] = {
+            f"the {role}'s {name}": value for name, value in self.origin.deciding_fields().items()
+        }
+        if role != "model":  # Only the model's own tokenizer is used.
+            return named
+        named["the special tokens that the tokenizer adds"] = self.tokenizer.encode("")
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        for part in ("normalizer", "pre_tokenizer") if backend else ():
+            step = getattr(backend, part)
+            state = b"" if step is None else step.__getstate__()
+            named[f"the tokenizer's {part}_fingerprint"] = hashlib.sha256(state).hexdigest()
+        return named | {"the model's end tokens": self.end_ids()}
+
+    def _load_tokenizer(self, name: str | Path | None) -> PreTrainedTokenizerBase:
+        places = self.origin.places
+        having = (place for place in places[:-1] if place.file("tokenizer_config.json"))
+        place = Repository(str(name)) if name else next(having, places[-1])
+        if place.name in ("char", "word") and not Path(place.name).exists():
+            raise InputError(
+                f"tokenizer is {name!r}, which is for a new model. Pass this model's own tokenizer."
+            )
+        absent = InputError(
+            f"{place.name!r} holds no tokenizer. Save one there with tokenizer.save_pretrained()."
+        )
+        with place.explained():
+            try:
+                tokenizer = AutoTokenizer.from_pretrained(
+                    place.name, revision=place.revision, trust_remote_code=self._trust
+                )
+            except ValueError as error:
+                if Path(place.name).is_dir() and not any(Path(place.name).glob("tokenizer*")):
+                    raise absent from error
+                raise
+        # Without their files, some kinds of tokenizer load, but know only the special tokens.
+        if len(tokenizer) <= len(set(tokenizer.all_special_ids)):
+            raise absent
+        return tokenizer
+
+
+def _origin_of(model: object, trust_remote_code: bool) -> Origin:
+    if isinstance(model, Origin):
+        return model
+    if isinstance(model, str):
+        return Pretrained(model, trust_remote_code)
+    if isinstance(model, nn.Module) and hasattr(model, "generate"):
+        return InMemory(model)
+    raise InputError(
+        f"model is a {type(model).__name__}. Give a name, a folder or a transformers causal language model."
+    )

@@ -1,0 +1,78 @@
+"""An episode while it is being sampled."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from tetherlm.errors import RunError
+from tetherlm.models.forward.language_model import LanguageModel
+from tetherlm.ops.episode import Episode
+from tetherlm.ops.tree import Ids
+from tetherlm.rollout.sampling import SamplingParams
+
+# At an end token, where `SamplingParams.stops` said so, or at the length limit.
+Stop = Literal["end", "asked", "length"]
+
+
+@dataclass(eq=False)
+class Generation:
+    """`key` (`ops.sampling.sample_key`) seeds its random numbers. `logps` are of the sampled tokens."""
+
+    prompt: Ids
+    key: int
+    sampling: SamplingParams
+    ids: list[int] = field(default_factory=list)
+    mask: list[bool] = field(default_factory=list)
+    logps: list[float] = field(default_factory=list)
+    turn_start: int = 0
+    stop: Stop | None = None
+
+    @property
+    def turn(self) -> list[int]:
+        """The tokens sampled since the start, or since tokens were last given."""
+        return self.ids[self.turn_start :]
+
+    @property
+    def tokens_left(self) -> int:
+        return self.sampling.max_length - len(self.ids)
+
+    @property
+    def episode(self) -> Episode:
+        return Episode(self.prompt, tuple(self.ids), tuple(self.mask))
+
+    def add_sampled(self, token: int, logp: float) -> None:
+        """A batch may run on past this episode's stop. Those tokens are dropped."""
+        if self.stop:
+            return
+        if not logp > -math.inf:
+            raise RunError(
+                "The model's logits are not finite. Try --dtype float32, or a lower learning rate."
+            )
+        self.ids.append(token)
+        self.mask.append(True)
+        self.logps.append(logp)
+        if token in self.sampling.end_ids:
+            self.stop = "end"
+        elif self.sampling.stops and self.sampling.stops(self.turn):
+            self.stop = "asked"
+        elif not self.tokens_left:
+            self.stop = "length"
+
+    def add_given(self, tokens: Sequence[int]) -> None:
+        assert self.stop and len(tokens) <= self.tokens_left
+        self.ids += tokens
+        self.mask += [False] * len(tokens)
+        self.turn_start, self.stop = len(self.ids), None if self.tokens_left else "length"
+
+
+def sample_next(model: LanguageModel, raw: Tensor, episodes: Sequence[Generation]) -> Tensor:
+    """Adds a token to each episode, from its row of `raw` logits, and returns those tokens."""
+    keys, places = torch.tensor([(live.key, len(live.ids)) for live in episodes], device=raw.device).T
+    tokens, logps = episodes[0].sampling.choose(model, raw, keys, places)
+    for live, token, logp in zip(episodes, tokens.tolist(), logps.tolist(), strict=True):
+        live.add_sampled(token, logp)
+    return tokens

@@ -1,0 +1,1 @@
+"""`Trainer`, the one way to a model, with its micro-batches and its optimizer."""

@@ -1,0 +1,144 @@
+"""Wherever a model is named, a run's folder or one of its checkpoints will do."""
+
+import json
+import logging
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from transformers import AutoConfig, PreTrainedTokenizerBase
+
+from tetherlm.errors import InputError
+from tetherlm.files import expand_home
+from tetherlm.models.io.adapters import Lora, without_peft
+from tetherlm.models.io.origins import FromCheckpoint, InMemory, LoadOptions, Origin, Pretrained, RandomInit
+from tetherlm.models.io.repository import Repository, is_missing_folder
+from tetherlm.models.io.source import ModelSource
+from tetherlm.runs import checkpoints, record
+from tetherlm.runs.checkpoints import SIDE_FILES, START
+from tetherlm.settings import ModelOptions
+from tetherlm.trainer.state_files import trained_weights
+
+log = logging.getLogger(__name__)
+
+
+def model_source(options: ModelOptions, tokenizer: PreTrainedTokenizerBase | None = None) -> ModelSource:
+    trust = options.trust_remote_code
+    return ModelSource(
+        located(options.model, trust), tokenizer, trust, getattr(options, "chat_template_path", None)
+    )
+
+
+def reference_source(
+    reference: object, source: ModelSource, trust_remote_code: bool, longest: int
+) -> ModelSource:
+    """Refuses a reference that cannot score what `source` samples."""
+    tokenizer = None if isinstance(reference, str) else source.tokenizer
+    found = ModelSource(located(reference, trust_remote_code), tokenizer, trust_remote_code)
+    # A family's larger models may pad their tables further. A loaded one has no tokenizer to show it.
+    fits = found.vocab_size == source.vocab_size or (found.vocab_size > source.vocab_size and not tokenizer)
+    if found.tokenizer.get_vocab() != source.tokenizer.get_vocab() or (tokenizer and not fits):
+        raise InputError(
+            f"The reference {found.name!r} has another vocabulary than the model, so no KL joins them. "
+            "Give a model with the same tokenizer."
+        )
+    if not fits:
+        raise InputError(
+            f"The reference {found.name!r} has {found.vocab_size:,} embeddings, and the model "
+            f"can sample {source.vocab_size:,}. Resize them to that, and save it again."
+        )
+    if found.limit and longest > found.limit:
+        raise InputError(
+            f"The reference {found.name!r} takes {found.limit:,} tokens, and an episode may have "
+            f"{longest:,}. Lower --max-completion-length, or shorten the prompts."
+        )
+    return found
+
+
+def located(model: object, trust_remote_code: bool) -> object:
+    """What `ModelSource` takes."""
+    if not isinstance(model, str) or not model:
+        return model
+    folder = expand_home(model).resolve()
+    if (folder / checkpoints.MANIFEST).is_file():
+        return _checkpointed(checkpoints.verified(folder).path, trust_remote_code)
+    if not (folder / record.NAME).is_file() or (folder / "config.json").exists():
+        return model
+    if (record.read(folder) or {}).get("status") == "finished" and (folder / "model").is_dir():
+        return str(folder / "model")
+    if not (checkpoint := checkpoints.latest(folder)):
+        raise InputError(
+            f"{model!r} is a run's folder, but has no model and no checkpoint yet. Let it run first."
+        )
+    log.info("The run in %s has not finished. Its checkpoint of step %d is used.", model, checkpoint.step)
+    return _checkpointed(checkpoint.path, trust_remote_code)
+
+
+def stored_start(source: ModelSource, module: nn.Module, lora: Lora, how: LoadOptions) -> dict[str, object]:
+    """What a checkpoint needs, beside its trained weights, to be a model."""
+    origin = source.origin
+    if isinstance(origin, FromCheckpoint):
+        lora, how, origin = origin.lora, origin.started_as, origin.start
+    stock = without_peft(module)
+    is_whole = stock is module and all(
+        one.requires_grad for one in module.state_dict(keep_vars=True).values()
+    )
+    is_named = isinstance(origin, Pretrained) or (
+        origin.places and not isinstance(origin, RandomInit) and origin.adapter_rank is None
+    )
+    named = origin.name if is_named and not is_whole else None
+    return {
+        "model": named,
+        # What the caller did to the frozen weights in memory is in no file.
+        "only_resumes": isinstance(origin, InMemory)
+        and not is_whole
+        and (origin.adapter_rank is not None or origin.is_resized),
+        "fingerprint": origin.base_fingerprint if named else None,
+        "lora_r": lora.rank,
+        "lora_alpha": lora.alpha,
+        "lora_target_modules": lora.targets,
+        "load_in_4bit": how.four_bit or origin.four_bit,
+        "first_release": how.causal_class,
+    }
+
+
+def _checkpointed(folder: Path, trust: bool) -> Origin:
+    side_files: tuple[Repository, ...] = (Repository(str(folder / SIDE_FILES)),)
+    if (folder / START).exists():
+        start = json.loads((folder / START).read_bytes())
+    else:
+        start, side_files = _start_of_version_1(folder)
+    if start.get("only_resumes"):
+        raise InputError(
+            f"{folder} started from a loaded model that had an adapter or was resized, so it can only resume "
+            "its run. Use the run's model/ or best/."
+        )
+    lora = Lora(start["lora_r"], start["lora_alpha"], start["lora_target_modules"])
+    how = LoadOptions(None, four_bit=start.get("load_in_4bit", False), causal_class=start["first_release"])
+    origin: Origin
+    if start["model"] is None:
+        with side_files[0].explained():
+            config = AutoConfig.from_pretrained(side_files[0].name, trust_remote_code=trust)
+        origin = RandomInit(str(folder), config, None, side_files, trust)
+    else:
+        fix = f"Put that model back, or name another copy of it in {folder / START}."
+        if is_missing_folder(start["model"]):
+            raise InputError(f"{folder} needs the model that it started from, {start['model']!r}. {fix}")
+        origin = Pretrained(start["model"], trust)
+        if start.get("fingerprint") and start["fingerprint"] != origin.base_fingerprint:
+            raise InputError(f"{start['model']!r} has changed since {folder} started from it. {fix}")
+    return FromCheckpoint(folder, side_files, origin, lora, how, partial(trained_weights, folder))
+
+
+def _start_of_version_1(folder: Path) -> tuple[dict[str, Any], tuple[Repository, ...]]:
+    """Such a checkpoint has only weights, so the rest comes from its run."""
+    run = folder.parent.parent
+    settings = (record.read(run) or {}).get("settings")
+    is_new = settings and settings["model"] == "ngram"
+    if not settings or (is_new and not (run / "model").is_dir()):
+        raise InputError(
+            f"{folder} is in an older format, which needs its run around it. Resume the run first."
+        )
+    start = settings | {"model": None if is_new else settings["model"], "first_release": True}
+    return start, (Repository(str(run / "model")),) * bool(is_new)
