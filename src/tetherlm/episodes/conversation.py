@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tetherlm.chat.prompt_encoder import ChatPrompt
+from tetherlm.chat.format import ChatPrompt
 from tetherlm.chat.template import Message, Messages
 from tetherlm.chat.text_codec import TextCodec
 from tetherlm.chat.turns import Turns

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from tetherlm.chat.template import Message, Messages
 from tetherlm.episodes.calling import TimedOut, Worker, in_background
-from tetherlm.episodes.randomness import seeded
+from tetherlm.episodes.seeding import seeded
 from tetherlm.episodes.tool_set import Function, ToolSet, tool_names
 from tetherlm.errors import RewardError
 from tetherlm.prompts.prompt_set import Prompt
@@ -109,7 +109,7 @@ class EnvironmentSession:
         try:
             return self._worker.call(function)
         except TimedOut:
-            where = f"{self._toolkit.timeout:g} s for {self._row.location}"
+            where = f"{self._tool_set.timeout:g} s for {self._row.location}"
             raise RewardError(f"{name} timed out after {where}. Raise --tool-timeout.") from None
         except USER_ERRORS as error:
             raise RewardError(

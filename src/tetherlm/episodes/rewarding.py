@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from tetherlm.chat.text_codec import TextCodec
 from tetherlm.episodes.groups import EpisodeReward, Group
-from tetherlm.episodes.randomness import seeded
 from tetherlm.episodes.runner import Played, Round
+from tetherlm.episodes.seeding import seeded
 from tetherlm.ops.sampling import sample_key
 from tetherlm.prompts.prompt_set import Prompt
 from tetherlm.rewards.reward_set import RewardBatch, RewardSet

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from tetherlm.chat.prompt_encoder import ChatPrompt
+from tetherlm.chat.format import ChatPrompt
 from tetherlm.chat.template import Messages
 from tetherlm.episodes.calling import in_background
 from tetherlm.episodes.checking import PromptLimits

@@ -5,7 +5,6 @@ import math
 from contextlib import ExitStack, closing
 from datetime import datetime
 
-from tetherlm.chat.prompt_encoder import PromptEncoder
 from tetherlm.chat.turns import Turns
 from tetherlm.episodes.checking import PromptChecker, PromptLimits
 from tetherlm.episodes.conversation import Rules
@@ -33,12 +32,12 @@ class Task:
         self, options: TaskOptions, code: UserCode, source: ModelSource, today: datetime | None = None
     ) -> None:
         self._options, self._code = options, code
-        self._encoder = encoder = PromptEncoder(source.tokenizer, options, today)
+        self._encoder = encoder = source.chat_format(options, today)
         self._prompt_builder = PromptBuilder(encoder, code.tool_set)
         self._limits = PromptLimits(source.limit, source.vocab_size, options.max_completion_length)
         skips_long, unknown_id = options.on_long_prompt == "skip", getattr(source.config, "unknown_id", None)
         self._checker = PromptChecker(self._prompt_builder, code.judge, self._limits, skips_long, unknown_id)
-        self.end_ids = source.end_ids(encoder.template)
+        self.end_ids = encoder.end_ids
         self._rules = Rules(
             encoder.codec,
             self._turns(),

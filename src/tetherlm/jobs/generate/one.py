@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 from transformers import PreTrainedTokenizerBase
 
-from tetherlm.chat.prompt_encoder import ChatPrompt, PromptEncoder
+from tetherlm.chat.format import ChatFormat, ChatPrompt
 from tetherlm.distributed.devices import choose_device
 from tetherlm.distributed.world import World
 from tetherlm.episodes.checking import PromptLimits
@@ -36,7 +36,7 @@ def generate_one(
 ) -> list[Row]:
     device = choose_device(settings.device)
     source = model_source(settings, tokenizer)
-    encoder = PromptEncoder(source.tokenizer, settings)
+    encoder = source.chat_format(settings)
     prompt = _encode(settings.prompt, encoder, source)
     length = settings.max_completion_length
     if source.limit and "max_completion_length" not in settings.model_fields_set:
@@ -46,7 +46,7 @@ def generate_one(
 
     progress("Generating")
     with ExitStack() as stack:
-        ends, count = source.end_ids(encoder.template), settings.num_generations
+        ends, count = encoder.end_ids, settings.num_generations
         data = count * (EPISODE_BYTES + length * SAMPLED_TOKEN_BYTES)
         workload = Workload(1, min(_ROWS, count), len(prompt), length, data_bytes=data)
         engines = Engines(
@@ -76,7 +76,7 @@ def generate_one(
     ]
 
 
-def _encode(prompt: str | list[Message], encoder: PromptEncoder, source: ModelSource) -> list[int]:
+def _encode(prompt: str | list[Message], encoder: ChatFormat, source: ModelSource) -> list[int]:
     tokenizer = source.tokenizer
     is_messages = isinstance(prompt, list) and all(isinstance(one, dict) and "role" in one for one in prompt)
     if not (isinstance(prompt, str) or (prompt and is_messages)):

@@ -3,9 +3,9 @@
 import logging
 from contextlib import ExitStack, closing
 
+from tetherlm.chat.sft_encoder import SftEncoder
 from tetherlm.episodes.checking import Lengths
 from tetherlm.errors import InputError
-from tetherlm.jobs.sft.encoder import SftEncoder
 from tetherlm.models.io.source import ModelSource
 from tetherlm.progress import Progress
 from tetherlm.prompts.examples import ExampleColumns

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from tetherlm.jobs.sft.encoder import SftEncoder
+from tetherlm.chat.sft_encoder import SftEncoder
 from tetherlm.ops.episode import Episode
 from tetherlm.prompts.prompt_set import Prompt, PromptSet
 from tetherlm.training.job import Evaluated, Row, Step

@@ -5,18 +5,15 @@ from itertools import groupby
 
 from transformers import PreTrainedTokenizerBase
 
-from tetherlm.chat.prompt_encoder import PromptEncoder
-from tetherlm.episodes.prompt_builder import PromptBuilder
-from tetherlm.episodes.tool_set import ToolSet
+from tetherlm.chat.sft_encoder import SftEncoder
 from tetherlm.jobs.opening import open_for_training
-from tetherlm.jobs.sft.encoder import SftEncoder
 from tetherlm.jobs.sft.examples import ExampleLoader
 from tetherlm.jobs.sft.job import SftJob
 from tetherlm.jobs.training import checked_settings, make_learner, opened_run, plan_memory, steps_for, train
 from tetherlm.memory.plan import EPISODE_BYTES, GIVEN_TOKEN_BYTES, Workload
 from tetherlm.ops.episode import Episode
 from tetherlm.progress import Callback, Progress
-from tetherlm.settings import EpisodeOptions, SftSettings
+from tetherlm.settings import SftSettings
 from tetherlm.trainer.resolve_model import model_source
 from tetherlm.training.result import DryRun, RunResult
 
@@ -30,9 +27,9 @@ def train_sft(
     source = model_source(given, tokenizer)
     settings = given.with_defaults(learning_rate=2e-4 if given.lora_r or source.is_adapter else 2e-5)
     with opened_run("sft", settings, source, progress) as run:
-        encoder = PromptEncoder(source.tokenizer, settings, run.started)
-        end_ids = source.end_ids(encoder.template)
-        lessons = SftEncoder(PromptBuilder(encoder, ToolSet(EpisodeOptions(), {})), end_ids)
+        encoder = source.chat_format(settings, run.started)
+        end_ids = encoder.end_ids
+        lessons = SftEncoder(encoder)
         described = checked_settings(run, given, settings, model=source.name)
         loader = ExampleLoader(settings, source, lessons)
         examples = loader.load(settings.examples, run.stack, run.progress)

@@ -3,19 +3,22 @@
 import copy
 import hashlib
 import json
+from datetime import datetime
 from pathlib import Path
 
 import torch
 from torch import nn
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
-from tetherlm.chat.template import ChatTemplate, read_template
+from tetherlm.chat.format import ChatFormat
+from tetherlm.chat.template import read_template
 from tetherlm.errors import InputError
 from tetherlm.models.io import architecture, quantising
 from tetherlm.models.io.origins import FromCheckpoint, InMemory, LoadOptions, Origin, Pretrained
 from tetherlm.models.io.repository import Repository
 from tetherlm.models.io.saving import SideFiles
 from tetherlm.models.io.stored_adapter import BASE_NOTE
+from tetherlm.settings import ChatOptions
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
@@ -56,12 +59,14 @@ class ModelSource:
             filter(None, [*(place.name for place in origin.places), *bases, self.tokenizer.name_or_path])
         )
 
-    def end_ids(self, template: ChatTemplate | None = None) -> tuple[int, ...]:
-        """Those that the model and its tokenizer declare, and the one with which `template` ends a turn."""
+    def chat_format(self, options: ChatOptions, today: datetime | None = None) -> ChatFormat:
+        return ChatFormat(self.tokenizer, options, self.end_ids(), today)
+
+    def end_ids(self) -> tuple[int, ...]:
+        """Those that the model and its tokenizer declare."""
         declared = [
             self.origin.generation_config.eos_token_id,
             self.tokenizer.eos_token_id,
-            template.turn_end_id if template else None,
         ]
         ids = {one for ids in declared if ids is not None for one in ([ids] if isinstance(ids, int) else ids)}
         return tuple(sorted(ids))

@@ -4,14 +4,12 @@ import json
 import logging
 from contextlib import suppress
 
-from tetherlm.chat.prompt_encoder import ChatPrompt, Rendered
+from tetherlm.chat.format import ChatFormat, ChatPrompt, DataRow, Rendered
 from tetherlm.chat.template import CHATML_TOOLS, Message, Messages
 from tetherlm.chat.text_codec import unguarded
-from tetherlm.episodes.prompt_builder import PromptBuilder
 from tetherlm.errors import InputError
 from tetherlm.ops.episode import Episode
 from tetherlm.ops.tree import common_length
-from tetherlm.prompts.prompt_set import Prompt
 from tetherlm.text import excerpt
 
 log = logging.getLogger(__name__)
@@ -23,8 +21,8 @@ Turn = tuple[Rendered, Rendered]
 class SftEncoder:
     """A turn's tokens are those that it adds to its context, so a template needs no generation markers."""
 
-    def __init__(self, prompt_builder: PromptBuilder, end_ids: tuple[int, ...]) -> None:
-        self._prompt_builder, self._encoder, self._end_ids = prompt_builder, prompt_builder.encoder, end_ids
+    def __init__(self, chat: ChatFormat) -> None:
+        self._encoder, self._end_ids = chat, (end_ids := chat.end_ids)
         self._warned: set[str] = set()
         eos = self._encoder.codec.tokenizer.eos_token_id
         if eos is None and not end_ids:
@@ -33,7 +31,7 @@ class SftEncoder:
         self._unknown = None if unknown in (eos, *end_ids) else unknown
         self._end: int = end_ids[0] if eos is None else eos
 
-    def episodes(self, example: Prompt, limit: int | None = None) -> list[Episode] | None:
+    def episodes(self, example: DataRow, limit: int | None = None) -> list[Episode] | None:
         """Several if the template rewrites earlier turns. None if a text is surely over `limit` tokens."""
         turns = self._turns(example)
         if limit and any(self._encoder.codec.surely_exceeds(whole.text, limit) for _, whole in turns):
@@ -68,12 +66,12 @@ class SftEncoder:
             for (ids, mask), at in zip(sequences, firsts, strict=True)
         ]
 
-    def _messages(self, example: Prompt) -> Messages | None:
+    def _messages(self, example: DataRow) -> Messages | None:
         """The prompt as a conversation, or None for text that is used as it is."""
         is_text = isinstance(example.prompt, str) and example.columns["answer"] is None
         return None if is_text else self._encoder.as_messages(ChatPrompt(example.prompt, example.location))
 
-    def _turns(self, example: Prompt) -> list[Turn]:
+    def _turns(self, example: DataRow) -> list[Turn]:
         answer, messages, template = (
             example.columns["answer"],
             self._messages(example),
@@ -91,7 +89,7 @@ class SftEncoder:
             context = "" if answer is None else example.prompt
             return [(Rendered(context, opening), Rendered(example.prompt + (answer or ""), opening))]
 
-        tools, location = self._prompt_builder.ask(example).tools, example.location
+        tools, location = self._encoder.with_tools(example).tools, example.location
         first = 1 if answer is None else len(messages)
         replies = [{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer or []
         messages, turns = list(map(_with_parsed_arguments, [*messages, *replies])), []

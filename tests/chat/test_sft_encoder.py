@@ -8,15 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.tiny import byte_tokenizer, tiny_model, tiny_tokenizer, trl_template
-from tetherlm.chat.prompt_encoder import PromptEncoder
-from tetherlm.episodes.prompt_builder import PromptBuilder
-from tetherlm.episodes.tool_set import ToolSet
+from tetherlm.chat.format import ChatFormat
+from tetherlm.chat.sft_encoder import SftEncoder
 from tetherlm.errors import InputError
-from tetherlm.jobs.sft.encoder import SftEncoder
 from tetherlm.jobs.sft.examples import ExampleLoader
 from tetherlm.models.io.source import ModelSource
 from tetherlm.progress import no_progress
-from tetherlm.settings import EpisodeOptions, SftSettings
+from tetherlm.settings import SftSettings
 
 MODEL = tiny_model(vocab_size=300, max_position_embeddings=4096, eos_token_id=None)
 QWEN = byte_tokenizer("qwen2_5")
@@ -34,10 +32,8 @@ def episodes_of(row, tokenizer=QWEN, **options):
         SftSettings(model="m", examples=[], output_dir="o", **options),
         ModelSource(MODEL, tokenizer),
     )
-    encoder = PromptEncoder(tokenizer, settings)
-    lessons = SftEncoder(
-        PromptBuilder(encoder, ToolSet(EpisodeOptions(), {})), source.end_ids(encoder.template)
-    )
+    encoder = ChatFormat(tokenizer, settings, source.end_ids())
+    lessons = SftEncoder(encoder)
     with ExitStack() as stack:
         [example] = ExampleLoader(settings, source, lessons).load([row], stack, no_progress)
         return lessons.episodes(example)

@@ -1,16 +1,32 @@
 """Prompts to token ids: the chat template, applied once, and one BOS token at most."""
 
-from collections.abc import Sequence
+import json
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from transformers import PreTrainedTokenizerBase
 
-from tetherlm.chat.template import PLACEHOLDER, ChatTemplate, Messages, Schemas
+from tetherlm.chat.template import CHATML_TOOLS, PLACEHOLDER, ChatTemplate, Messages, Schemas
 from tetherlm.chat.text_codec import TextCodec
 from tetherlm.errors import InputError
 from tetherlm.settings import ChatOptions, flag
+
+log = logging.getLogger(__name__)
+
+
+class DataRow(Protocol):
+    """A row of a user's data, and where it stands for messages about it."""
+
+    @property
+    def prompt(self) -> str | Messages: ...
+    @property
+    def columns(self) -> Mapping[str, Any]: ...
+    @property
+    def location(self) -> str: ...
 
 
 class ChatPrompt(NamedTuple):
@@ -28,14 +44,21 @@ class Rendered(NamedTuple):
     opening: list[int]
 
 
-class PromptEncoder:
+class ChatFormat:
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, options: ChatOptions, today: datetime | None = None
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        options: ChatOptions,
+        end_ids: Collection[int] = (),
+        today: datetime | None = None,
     ) -> None:
         self.codec, self._options = TextCodec(tokenizer), options
         self._bos = tokenizer.bos_token or ""
         chatting = options.chat != "off" and bool(tokenizer.chat_template)
         self.template = ChatTemplate(self.codec, options.chat_template_kwargs, today) if chatting else None
+        turn_end = self.template.turn_end_id if self.template else None
+        self.end_ids = tuple(sorted({*end_ids} if turn_end is None else {*end_ids, turn_end}))
+        self._has_warned = False
         self.why_no_template = "chat is 'off'" if options.chat == "off" else "this model has no chat template"
         asking = [name for name in ("system_prompt", "chat_template_kwargs") if getattr(options, name)]
         if not chatting and (asking or options.chat == "on"):
@@ -43,6 +66,12 @@ class PromptEncoder:
                 f"{flag(asking[0]) if asking else '--chat on'} needs a chat template, but "
                 f"{self.why_no_template}. Drop it; --prompt-template can put text around each prompt."
             )
+
+    def with_tools(self, row: DataRow, schemas: Schemas = ()) -> ChatPrompt:
+        """The row's prompt with the tools that the model is to be shown: these, and a `tools` column's."""
+        names = {schema["function"]["name"] for schema in schemas}
+        described = [one for one in self._in_column(row) if one.get("function", one).get("name") not in names]
+        return ChatPrompt(row.prompt, row.location, [*schemas, *described])
 
     def encode(self, asks: Sequence[ChatPrompt]) -> list[list[int]]:
         """An empty text gives only what the tokenizer starts every text with, which may be nothing."""
@@ -96,3 +125,39 @@ class PromptEncoder:
         encoded = self.codec.tokenizer(PLACEHOLDER, return_special_tokens_mask=True)
         added = encoded["special_tokens_mask"]
         return encoded["input_ids"][: added.index(0)] if 0 in added else []
+
+    def _in_column(self, prompt: DataRow) -> list[dict[str, Any]]:
+        value = prompt.columns.get("tools")
+        if isinstance(value, str):
+            with suppress(ValueError):
+                value = json.loads(value)
+        if not value:
+            return []
+        functions = (
+            [one.get("function", one) if isinstance(one, dict) else None for one in value]
+            if isinstance(value, list)
+            else [None]
+        )
+        if not all(isinstance(one, dict) and "name" in one for one in functions):
+            problem = "it is not a list of JSON schemas"
+        elif not self.as_messages(ChatPrompt(prompt.prompt, prompt.location)):
+            problem = "the prompt does not go through a chat template"
+        elif not self._template_shows_tools:
+            problem = f"this chat template cannot show tools (--chat-template-path {CHATML_TOOLS} can)"
+        else:
+            return _without_gaps(value)
+        if not self._has_warned:
+            log.warning("%s: the model will not see the column 'tools', since %s.", prompt.location, problem)
+            self._has_warned = True
+        return []
+
+    @cached_property
+    def _template_shows_tools(self) -> bool:
+        return bool(self.template and self.template.shows_tools())
+
+
+def _without_gaps(value: Any) -> Any:
+    """Arrow gives every schema every field that any has, with None for the missing ones."""
+    if isinstance(value, dict):
+        return {name: _without_gaps(item) for name, item in value.items() if item is not None}
+    return list(map(_without_gaps, value)) if isinstance(value, list) else value
