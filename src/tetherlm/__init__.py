@@ -8,7 +8,7 @@ from tetherlm.errors import TetherError
 if TYPE_CHECKING:
     from tetherlm.api import evaluate, generate, ingest, merge, open_corpus, pretrain, train_grpo, train_sft
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "TetherError",
     "evaluate",
