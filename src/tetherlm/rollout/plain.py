@@ -1,12 +1,12 @@
 """The plain path's runners. They keep no cache between turns."""
 
+import copy
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 from transformers import Cache, GenerationConfig, LogitsProcessorList, StoppingCriteriaList
+from transformers.utils import ModelOutput
 
 from tetherlm.models.forward.hook import ForwardPass
 from tetherlm.models.forward.language_model import LanguageModel
@@ -36,9 +36,14 @@ class StockRunner:
         self._model = model
 
     def advance(self, running: list[Slot]) -> None:
+        config = self._model.config
+        longest = max(len(slot.live.prompt) + slot.live.sampling.max_length for slot in running)
+        # From `floor_scale` tokens on, Llama 4 scales a query by its index in the row, which counts padding.
+        counts_padding = getattr(config, "attn_temperature_tuning", False) and longest >= config.floor_scale
+        pads = self._model.route.pads and not counts_padding
         batches = defaultdict(list)
         for live in (slot.live for slot in running):
-            batches[0 if self._model.route.pads else len(live.prompt) + len(live.ids)].append(live)
+            batches[0 if pads else len(live.prompt) + len(live.ids)].append(live)
         for episodes in batches.values():
             self._take_turns(episodes)
 
@@ -55,15 +60,14 @@ class StockRunner:
 
         # Rows that have stopped run on, and must not pass the last position that any row is allowed.
         allowed = max(len(live.prompt) + live.sampling.max_length for live in episodes) - ids.shape[1]
-        shared = self._shared_prefill(contexts)
-        with self._generating(min(allowed, max(live.tokens_left for live in episodes))):
-            model.stock.generate(
-                ids,
-                attention_mask=mask,
-                logits_processor=LogitsProcessorList([our_choice]),
-                stopping_criteria=StoppingCriteriaList([stopped]),
-                **shared,
-            )
+        self._generate(
+            ids,
+            mask,
+            min(allowed, max(live.tokens_left for live in episodes)),
+            logits_processor=LogitsProcessorList([our_choice]),
+            stopping_criteria=StoppingCriteriaList([stopped]),
+            **self._shared_prefill(contexts),
+        )
 
     def _shared_prefill(self, contexts: list[Ids]) -> dict[str, Cache]:
         """For `generate`: the cache of each context but for its last token. Equal ones are computed once."""
@@ -75,8 +79,7 @@ class StockRunner:
         ):
             return {}
         ids, mask = self._left_padded([context[:-1] for context in rows])
-        with self._generating(1):
-            output = self._model.stock.generate(ids, attention_mask=mask, return_dict_in_generate=True)
+        output = self._generate(ids, mask, 1)
         keyword = "cache" if "cache" in output else "past_key_values"  # It depends on transformers' version.
         output[keyword].reorder_cache(
             torch.tensor([rows[context] for context in contexts], device=ids.device)
@@ -89,15 +92,15 @@ class StockRunner:
         mask = torch.arange(width) >= torch.tensor([[width - len(context)] for context in contexts])
         return ids.to(self._model.device), mask.long().to(self._model.device)
 
-    @contextmanager
-    def _generating(self, tokens: int) -> Iterator[None]:
-        """`generate` fills in whatever is unset from the model's own config, such as a repetition penalty."""
-        model, own = self._model, self._model.stock.generation_config
-        model.stock.generation_config = GenerationConfig(
-            max_new_tokens=tokens, pad_token_id=0, use_cache=model.route.stock_cache
+    def _generate(self, ids: Tensor, mask: Tensor, tokens: int, **options: object) -> ModelOutput:
+        """Runs `generate` without the model's own settings, such as a repetition penalty."""
+        # A shallow copy shares the layers, and leaves those settings in place for other threads.
+        stock = copy.copy(self._model.stock)
+        stock.generation_config = GenerationConfig(
+            max_new_tokens=tokens,
+            pad_token_id=0,
+            use_cache=self._model.route.stock_cache,
+            return_dict_in_generate=True,
         )
-        try:
-            with ForwardPass(model.config, None).running():
-                yield
-        finally:
-            model.stock.generation_config = own
+        with ForwardPass(self._model.config, None).running():
+            return stock.generate(ids, attention_mask=mask, **options)

@@ -30,6 +30,15 @@ def test_models_on_the_plain_path(family, caplog):
     assert reason in warning
 
 
+# The load check reaches the first of these thresholds, but not the second.
+@pytest.mark.parametrize(("chunk", "threshold"), [(8, 8), (8, 16)])
+def test_llama_4_scales_queries_by_their_true_positions(chunk, threshold):
+    fields = {"attention_chunk_size": chunk, "floor_scale": threshold, "no_rope_layers": [1, 0]}
+    model = routed(tiny_model("llama4_text", **PLAIN["llama4_text"][0] | fields))
+    assert_samples_as_stock(model, [*LONG, list(range(9, 16))], size=2, length=4)
+    assert_scores_as_stock(model)
+
+
 def test_layers_that_share_keys_have_one_cached_copy():
     model = routed(family_model("gemma4_text"))
     layers = Cache(model, 1, 4, 1, 4).layers

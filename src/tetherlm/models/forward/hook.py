@@ -1,5 +1,6 @@
 """The attention hook. A model keeps its own forward, and hands the mixing of tokens to our layout."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -50,7 +51,7 @@ class ForwardPass:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Outside this a model is stock, so that a reward or a callback can use it."""
+        """Outside this, and on other threads, the model is stock, so that a reward or a tool can use it."""
         token = current_pass.set(self)
         try:
             with attention_set_to(self.config, HOOK if self.layout else self.config._attn_implementation):
@@ -62,14 +63,30 @@ class ForwardPass:
 current_pass: ContextVar[ForwardPass | None] = ContextVar("current_pass", default=None)
 
 
+class _ThreadAttention(threading.local):
+    """Compiled layers read this. They can trace a thread's variable, but not a context's."""
+
+    def __init__(self) -> None:
+        self.implementation: str | None = None
+
+
+_attention = _ThreadAttention()
+_configured = vars(PreTrainedConfig)["_attn_implementation"]
+# Layers and masks ask the config which attention to use, and threads share the config. So the answer is
+# made to depend on the thread that asks.
+PreTrainedConfig._attn_implementation = _configured.getter(  # type: ignore[method-assign]
+    lambda config: _attention.implementation or _configured.fget(config)
+)
+
+
 @contextmanager
 def attention_set_to(config: PreTrainedConfig, implementation: str) -> Iterator[None]:
-    original = config._attn_implementation
-    config._attn_implementation = implementation
+    """Inside this, models that this thread calls use that attention. No config is changed."""
+    before, _attention.implementation = _attention.implementation, implementation
     try:
         yield
     finally:
-        config._attn_implementation = original
+        _attention.implementation = before
 
 
 # A compiled layer breaks here, so that layouts are plain Python and their shapes cause no recompiling.
