@@ -10,7 +10,7 @@ import pytest
 import tetherlm
 from tests.rewards.making import batch, judge
 from tetherlm.errors import RewardError
-from tetherlm.rewards.event_loop import submit
+from tetherlm.rewards.calling import submit
 
 
 async def running_loop():
@@ -69,7 +69,7 @@ def test_a_blocked_loop_times_out_and_is_passed_over_until_it_is_free(caplog):
 
 FORKS = """
 import asyncio, os
-from tetherlm.rewards.event_loop import submit
+from tetherlm.rewards.calling import submit
 
 submit(asyncio.sleep(0)).result()
 if os.fork() == 0:

@@ -11,7 +11,7 @@ import pytest
 from tests.rewards.making import batch, judge
 from tetherlm.errors import InputError, RewardError
 from tetherlm.rewards import expressions
-from tetherlm.rewards.deadline import Overdue
+from tetherlm.rewards.failure import TimedOut
 
 MONSTER = r"\boxed{9^{9^{9^9}}}"
 
@@ -68,8 +68,8 @@ def test_a_monstrous_expression_scores_0_in_any_thread_and_leaves_no_process(mon
 def test_a_timeout_while_waiting_for_a_verdict_ends_the_process_too():
     before, verifier = set(psutil.Process().children()), expressions.Verifier()
     assert verifier.equal("1", "1")
-    verifier._process.stdout.readline = mock.Mock(side_effect=Overdue)
-    with pytest.raises(Overdue):
+    verifier._process.stdout.readline = mock.Mock(side_effect=TimedOut)
+    with pytest.raises(TimedOut):
         verifier.equal("1", MONSTER)
     assert set(psutil.Process().children()) <= before
 

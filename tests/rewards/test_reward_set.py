@@ -147,7 +147,7 @@ async def fails_lazily(completions):
         (returning({0: 1, 1: 1}), "not a list"),
         (returning([1]), "returned 1 values, not 2"),
         (returning(iter(int, 1)), "values, not 2"),
-        (divides_by_zero, r"ZeroDivisionError: division by zero \(.*test_judge.py, line \d+\)"),
+        (divides_by_zero, r"ZeroDivisionError: division by zero \(.*test_reward_set.py, line \d+\)"),
         (fails_later, "raised KeyError: 'score'"),
         (fails_lazily, "raised ZeroDivisionError"),
         (exits, "raised SystemExit: 3"),

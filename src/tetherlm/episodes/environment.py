@@ -9,12 +9,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from tetherlm.chat.template import Message, Messages
-from tetherlm.episodes.calling import TimedOut, Worker, in_background
 from tetherlm.episodes.seeding import seeded
 from tetherlm.episodes.tool_set import Function, ToolSet, tool_names
 from tetherlm.errors import RewardError
 from tetherlm.prompts.prompt_set import Prompt
-from tetherlm.rewards.failure import USER_ERRORS, describe_exception
+from tetherlm.rewards.calling import Worker, in_background
+from tetherlm.rewards.failure import USER_ERRORS, TimedOut, describe_exception
 
 log = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ from contextlib import closing
 from functools import cache
 from typing import Any
 
-from tetherlm.episodes.calling import Worker
 from tetherlm.errors import InputError
 from tetherlm.prompts.prompt_set import Prompt
+from tetherlm.rewards.calling import Worker
 from tetherlm.rewards.failure import USER_ERRORS, describe_exception
 from tetherlm.rewards.fingerprint import code_of
 from tetherlm.rewards.loading import LoadedFiles, load_object

@@ -11,10 +11,9 @@ from itertools import count
 from typing import Any
 
 from tetherlm.errors import InputError, RewardError
-from tetherlm.rewards.awaiting import outcomes_within
-from tetherlm.rewards.deadline import Overdue, call_within
+from tetherlm.rewards.calling import await_all, call_here
 from tetherlm.rewards.environment import EnvironmentReward
-from tetherlm.rewards.failure import USER_ERRORS, describe_exception, user_line
+from tetherlm.rewards.failure import USER_ERRORS, TimedOut, describe_exception, user_line
 from tetherlm.rewards.function import UserFunction, shape_hint
 from tetherlm.rewards.loading import LoadedFiles
 from tetherlm.rewards.reward import Reward, RewardBatch, RewardLog
@@ -143,20 +142,20 @@ class RewardSet:
                 coroutine.close()
             raise
         if awaitables:
-            outcomes = outcomes_within(self._timeout, list(awaitables.values()))
+            outcomes = await_all(list(awaitables.values()), self._timeout)
             for index, outcome in zip(awaitables, outcomes, strict=True):
                 yield index, self._attempt(partial(_listed, outcome, rows)), logs[index]
 
     def _attempt(self, call: Callable[[], object]) -> object:
         try:
-            return call_within(self._timeout, call)
-        except (*USER_ERRORS, Overdue) as error:
+            return call_here(call, self._timeout)
+        except USER_ERRORS as error:
             return error
 
     def _problem_with_call(self, outcome: object, log: RewardLog, rows: int) -> tuple[str, str] | None:
         """What went wrong with the call as a whole, and the fix."""
         one_each = "Return a list with one number or None a completion"
-        if isinstance(outcome, Overdue):
+        if isinstance(outcome, TimedOut):
             return f"timed out after {self._timeout:g} s{user_line(outcome)}", "Raise --reward-timeout"
         if isinstance(outcome, BaseException):
             return f"raised {describe_exception(outcome)}", "Fix the function"

@@ -14,12 +14,12 @@ import pytest
 
 from tests.rewards.making import batch, judge
 from tetherlm.errors import RewardError
-from tetherlm.rewards import event_loop
+from tetherlm.rewards import calling
 
 
 @pytest.fixture(autouse=True)
 def as_in_a_process_with_no_async_tool(monkeypatch):
-    monkeypatch.setattr(event_loop, "_loops", [])
+    monkeypatch.setattr(calling, "_loops", [])
 
 
 # pytest-timeout's other method would take SIGALRM, which some of these rewards use.
@@ -106,7 +106,7 @@ def test_the_wait_ends_and_nothing_is_left_armed(reward):
 
 def test_the_message_shows_where_it_was_stuck():
     line = sleeps.__code__.co_firstlineno + 1
-    with pytest.raises(RewardError, match=rf"test_deadline.py, line {line}\)"):
+    with pytest.raises(RewardError, match=rf"test_timeouts.py, line {line}\)"):
         judge(sleeps, reward_timeout=0.2)(batch("a"))
 
 
@@ -162,3 +162,31 @@ def test_inside_a_running_event_loop():
     with pytest.raises(RewardError, match="timed out"):
         asyncio.run(as_in_a_notebook())
     released.set()
+
+
+def test_an_async_grader_can_set_a_signal_handler_as_math_verify_does():
+    async def grader(completions):
+        signal.signal(signal.SIGUSR1, signal.getsignal(signal.SIGUSR1))
+        return [1]
+
+    assert judge(grader)(batch("a")).total == [1]
+
+
+def test_ctrl_c_cancels_the_async_rewards_and_leaves_the_loop_usable():
+    cancelled = []
+
+    async def waits(completions):
+        try:
+            await asyncio.Event().wait()
+        finally:
+            cancelled.append(True)
+
+    async def interrupts(completions):
+        if completions == ["stop"]:
+            asyncio.get_running_loop().call_soon(signal.default_int_handler, signal.SIGINT, None)
+        return [1]
+
+    with pytest.raises(KeyboardInterrupt):
+        judge(waits, interrupts, on_reward_error="skip")(batch("stop"))
+    assert cancelled
+    assert judge(interrupts)(batch("a")).total == [1]
