@@ -1,10 +1,10 @@
-"""Judges and batches with the dull fields filled in."""
+"""Reward sets and batches with default fields."""
 
 from tetherlm.rewards.reward_set import RewardBatch, RewardSet
 from tetherlm.settings import TaskOptions
 
 
-def judge(*rewards, environment_rewards=(), files=None, environment_factory=None, **options):
+def reward_set(*rewards, environment_rewards=(), files=None, environment_factory=None, **options):
     settings = TaskOptions.parse({"prompts": "unused", "reward": list(rewards) or "length", **options})
     settings = settings.model_copy(
         update={"reward": list(rewards) or None, "environment_factory": environment_factory}

@@ -6,7 +6,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 from transformers import AutoModelForSequenceClassification
 
-from tests.rewards.making import batch, judge
+from tests.rewards.making import batch, reward_set
 from tests.tiny import END, save_tiny, tiny_model, tiny_tokenizer
 from tetherlm.errors import InputError
 from tetherlm.rewards import classifier
@@ -29,9 +29,9 @@ def alone(model, text):
 
 
 def scores(spec, rows):
-    made = judge(spec)
-    made.prepare("cpu")
-    return made(rows).total
+    rewards = reward_set(spec)
+    rewards.prepare("cpu")
+    return rewards(rows).total
 
 
 @pytest.mark.parametrize("pad_id", [0, END, None])
@@ -70,7 +70,7 @@ def test_a_model_that_cannot_score_is_refused(ending, message, tmp_path):
     save_classifier(tmp_path / "two", ["BAD", "GOOD"])
     save_tiny(tmp_path / "causal")
     with pytest.raises(InputError, match=message):
-        judge(f"classifier:{tmp_path}/{ending}").prepare("cpu")
+        reward_set(f"classifier:{tmp_path}/{ending}").prepare("cpu")
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
@@ -78,16 +78,16 @@ def test_working_bytes_bounds_the_tensors_of_a_call(attention, tmp_path):
     save_classifier(tmp_path, ["score"], max_position_embeddings=4096)
     config = json.loads((tmp_path / "config.json").read_text()) | {"attn_implementation": attention}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    made = judge("length", f"classifier:{tmp_path}", max_completion_length=100)
-    made.prepare("cpu")
+    rewards = reward_set("length", f"classifier:{tmp_path}", max_completion_length=100)
+    rewards.prepare("cpu")
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiled:
-        made(batch(*("a" * length for length in range(370, 400, 2)), prompts=["q" * 40] * 15))
+        rewards(batch(*("a" * length for length in range(370, 400, 2)), prompts=["q" * 40] * 15))
     events = sorted(profiled.events(), key=lambda event: event.time_range.start)
     peak = max(accumulate(event.self_cpu_memory_usage for event in events))
-    assert 0 < peak < made.working_bytes(10) - classifier._FIXED_BYTES < 20 * peak
-    assert made.working_bytes(10) < made.working_bytes(500) < made.working_bytes()
+    assert 0 < peak < rewards.working_bytes(10) - classifier._FIXED_BYTES < 20 * peak
+    assert rewards.working_bytes(10) < rewards.working_bytes(500) < rewards.working_bytes()
 
 
 def test_a_folder_with_no_model_is_refused(tmp_path):
     with pytest.raises(InputError, match="cannot load"):
-        judge(f"classifier:{tmp_path}:GOOD").prepare("cpu")
+        reward_set(f"classifier:{tmp_path}:GOOD").prepare("cpu")

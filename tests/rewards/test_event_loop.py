@@ -8,7 +8,7 @@ import time
 import pytest
 
 import tetherlm
-from tests.rewards.making import batch, judge
+from tests.rewards.making import batch, reward_set
 from tetherlm.errors import RewardError
 from tetherlm.rewards.calling import submit
 
@@ -57,9 +57,9 @@ def test_a_blocked_loop_times_out_and_is_passed_over_until_it_is_free(caplog):
     try:
         entered.wait()
         with pytest.raises(RewardError, match="timed out"):
-            judge(innocent, reward_timeout=0.01)(batch("a"))
+            reward_set(innocent, reward_timeout=0.01)(batch("a"))
         assert "blocking the event loop" in caplog.text
-        assert judge(innocent)(batch("a")).total == [1]
+        assert reward_set(innocent)(batch("a")).total == [1]
     finally:
         released.set()
     blocking.result()

@@ -2,7 +2,7 @@ import runpy
 
 import pytest
 
-from tests.rewards.making import batch, judge
+from tests.rewards.making import batch, reward_set
 from tetherlm.errors import RewardError
 
 FAILS_INSIDE = {
@@ -20,5 +20,5 @@ def test_the_error_cites_the_users_line(call, folder, tmp_path):
     path.parent.mkdir()
     path.write_text(f"def reward(log_metric):\n    {call}\n")
     with pytest.raises(RewardError) as caught:
-        judge(runpy.run_path(str(path))["reward"])(batch("a"))
+        reward_set(runpy.run_path(str(path))["reward"])(batch("a"))
     assert f"({path}, line 2)" in str(caught.value)

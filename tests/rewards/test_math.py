@@ -8,7 +8,7 @@ from unittest import mock
 import psutil
 import pytest
 
-from tests.rewards.making import batch, judge
+from tests.rewards.making import batch, reward_set
 from tetherlm.errors import InputError, RewardError
 from tetherlm.rewards import expressions
 from tetherlm.rewards.failure import TimedOut
@@ -18,7 +18,7 @@ MONSTER = r"\boxed{9^{9^{9^9}}}"
 
 @pytest.fixture(scope="module")
 def maths():
-    return judge("math")
+    return reward_set("math")
 
 
 @pytest.mark.parametrize(
@@ -33,6 +33,16 @@ def maths():
         ("The answer is 7.", "<think>maybe 3</think><answer>7</answer>", ""),
         ("7 apples", "**7**", "\udc80 8"),
         (1e-05, "0.00001", "-5"),
+        ("4.5e33", r"\boxed{4.5e33}", r"\boxed{4.5e32}"),
+        (4.5e33, "The mass is 4.5E+33 grams.", "The mass is 4.5e3 grams."),
+        ("x = 4.5e33", r"\boxed{4.5 \times 10^{33}}", "4.5"),
+        ("-1.6e-19", r"\boxed{-1.6 \times 10^{-19}}", r"\boxed{-3e-19}"),
+        (r"6.02 \times 10^{23}", r"\boxed{6.02e23}", r"\boxed{6.03 \times 10^{23}}"),
+        ("2e-3", "So it is 2e-3 metres.", "0.02"),
+        ("2.5e-3", r"\boxed{0.0025}", "0.025"),
+        ("4500", r"\boxed{4.5e3}", r"\boxed{4.5e2}"),
+        ("2e - 1", r"\boxed{2e-1}", "0.2"),
+        (r"\frac{2e+1}{2}", r"\boxed{e + \frac12}", "10"),
         ("Evelyn", "Evelyn", r"\boxed{\text{Navin}}"),
     ],
 )
@@ -55,12 +65,12 @@ def test_an_answer_with_no_expression_is_a_bad_row(maths, answer):
 
 
 def test_a_monstrous_expression_scores_0_in_any_thread_and_leaves_no_process(monkeypatch, caplog):
-    monkeypatch.setattr(expressions, "SECONDS_A_COMPARISON", 0.5)
-    before, made = set(psutil.Process().children()), judge("math")
+    monkeypatch.setattr(expressions, "SECONDS_PER_COMPARISON", 0.5)
+    before, rewards = set(psutil.Process().children()), reward_set("math")
     with ThreadPoolExecutor(1) as pool:
-        assert pool.submit(made, batch(MONSTER, "1", MONSTER, answer=1)).result().total == [0, 1, 0]
+        assert pool.submit(rewards, batch(MONSTER, "1", MONSTER, answer=1)).result().total == [0, 1, 0]
     assert caplog.text.count("gave up comparing") == 1
-    del made
+    del rewards
     gc.collect()
     assert set(psutil.Process().children()) <= before
 
@@ -74,14 +84,23 @@ def test_a_timeout_while_waiting_for_a_verdict_ends_the_process_too():
     assert set(psutil.Process().children()) <= before
 
 
+def test_closing_reaps_the_process():
+    before, rewards = set(psutil.Process().children()), reward_set("math")
+    rewards.close()
+    assert rewards(batch("1", answer=1)).total == [1]
+    assert set(psutil.Process().children()) - before
+    rewards.close()
+    assert set(psutil.Process().children()) <= before
+
+
 def test_a_broken_installation_is_an_error_and_not_a_reward_of_0(tmp_path, monkeypatch):
     (tmp_path / "math_verify.py").write_text("raise SystemExit(3)")
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(RewardError, match="math-verify ended with status 3"):
-        judge("math")(batch("1", answer=1))
+        reward_set("math")(batch("1", answer=1))
 
 
 def test_without_the_extra_it_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "math_verify", None)
     with pytest.raises(InputError, match=r"needs the 'math' extra"):
-        judge("math")
+        reward_set("math")

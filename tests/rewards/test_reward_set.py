@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.rewards.making import batch, judge
+from tests.rewards.making import batch, reward_set
 from tetherlm.errors import InputError, RewardError
 from tetherlm.rewards.reward_set import RewardScores
 
@@ -33,9 +33,9 @@ def test_a_function_gets_trls_keywords_once_in_the_callers_thread():
         calls.append((threading.get_ident(), kwargs))
         return [0, 0]
 
-    made = judge(reward)
-    made.check_columns(["answer", "rare"])
-    made(batch("a", "b", prompts=["text", MESSAGES], columns=[{"answer": 1}, {"answer": 2, "tag": "x"}]))
+    rewards = reward_set(reward)
+    rewards.check_columns(["answer", "rare"])
+    rewards(batch("a", "b", prompts=["text", MESSAGES], columns=[{"answer": 1}, {"answer": 2, "tag": "x"}]))
     ((thread, given),) = calls
     state = given.pop("trainer_state")
     assert (thread, state.global_step, state.max_steps) == (threading.get_ident(), 3, 10)
@@ -58,7 +58,7 @@ def test_it_gets_only_what_it_accepts_also_through_a_decorator():
     def decorated(*args, **kwargs):
         return reward(*args, **kwargs)
 
-    assert judge(reward, decorated)(batch("a", answer=2)).total == [40]
+    assert reward_set(reward, decorated)(batch("a", answer=2)).total == [40]
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_it_gets_only_what_it_accepts_also_through_a_decorator():
 )
 def test_a_required_argument_with_no_column_is_refused(reward, message):
     with pytest.raises(InputError, match=message):
-        judge(reward).check_columns(["solutions"])
+        reward_set(reward).check_columns(["solutions"])
 
 
 def test_changing_its_arguments_reaches_neither_the_batch_nor_other_rewards():
@@ -85,7 +85,7 @@ def test_changing_its_arguments_reaches_neither_the_batch_nor_other_rewards():
 
     rows = batch("a", "b", prompts=[MESSAGES] * 2, columns=[{"tests": {"inputs": []}}] * 2)
     before = copy.deepcopy(rows)
-    assert judge(careless, careless)(rows).by_function == {"careless": [7, 7], "careless_2": [7, 7]}
+    assert reward_set(careless, careless)(rows).by_function == {"careless": [7, 7], "careless_2": [7, 7]}
     assert rows == before
 
 
@@ -94,7 +94,7 @@ SCORES = st.lists(st.none() | st.floats(-1e6, 1e6), min_size=3, max_size=3)
 
 @given(SCORES, SCORES, st.lists(st.floats(-5, 5), min_size=2, max_size=2))
 def test_the_total_is_the_weighted_nansum_and_unscored_only_if_no_reward_scored(first, second, weights):
-    scores = judge(returning(first), returning(second), reward_weights=weights)(batch("a", "b", "c"))
+    scores = reward_set(returning(first), returning(second), reward_weights=weights)(batch("a", "b", "c"))
     table = np.array([first, second], dtype=float).T
     expected = np.where(np.isnan(table).all(1), np.nan, np.nansum(table * weights, axis=1))
     np.testing.assert_allclose(np.array(scores.total, dtype=float), expected)
@@ -106,17 +106,17 @@ def test_the_total_is_the_weighted_nansum_and_unscored_only_if_no_reward_scored(
     [(True, 0), np.array([1, 0]), np.array([[1.0], [0.0]]), [np.bool_(1), Fraction(0)], iter([1.0, 0.0])],
 )
 def test_any_sequence_of_numbers_will_do(values):
-    assert json.dumps(judge(returning(values))(batch("a", "b")).total) == "[1.0, 0.0]"
+    assert json.dumps(reward_set(returning(values))(batch("a", "b")).total) == "[1.0, 0.0]"
 
 
 @pytest.mark.parametrize("value", [math.inf, -math.inf, math.nan, 1e39, 10**400, "0.5", {"score": 1}, 1j])
 def test_a_bad_value_is_named_with_its_function_and_row(value, caplog):
     rewards = (returning([1, value]), "finished")
     with pytest.raises(RewardError, match=r"'fixed' returned .* for tasks.jsonl, line 2 ") as caught:
-        judge(*rewards)(batch("a", "b\x1b[2J"))
+        reward_set(*rewards)(batch("a", "b\x1b[2J"))
     assert repr(value)[:10] in str(caught.value)
     assert str(caught.value).isprintable()
-    scores = judge(*rewards, on_reward_error="skip")(batch("a", "b"))
+    scores = reward_set(*rewards, on_reward_error="skip")(batch("a", "b"))
     assert scores.total == [2, None]
     assert scores.by_function == {"fixed": [1, None], "finished": [1, 1]}
     assert "line 2" in caplog.text
@@ -158,16 +158,16 @@ async def fails_lazily(completions):
 )
 def test_a_failed_call_stops_or_leaves_its_rows_unscored(reward, message):
     with pytest.raises(RewardError, match=f"{message}.*tasks.jsonl, line 1.*--on-reward-error skip"):
-        judge(reward)(batch("a", "b"))
-    scores = judge(reward, "finished", on_reward_error="skip")(batch("a", "b"))
+        reward_set(reward)(batch("a", "b"))
+    scores = reward_set(reward, "finished", on_reward_error="skip")(batch("a", "b"))
     assert scores.total == [None, None]
     assert scores.extras == {}
 
 
 def test_skipped_failures_are_counted_without_flooding(caplog):
-    made = judge(divides_by_zero, on_reward_error="skip")
+    rewards = reward_set(divides_by_zero, on_reward_error="skip")
     for _ in range(20):
-        made(batch("a"))
+        rewards(batch("a"))
     assert len(caplog.records) == 5
     assert "failure 16 of this reward" in caplog.text
 
@@ -177,7 +177,7 @@ def test_ctrl_c_is_never_skipped():
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        judge(fails_later, interrupted, on_reward_error="skip")(batch("a"))
+        reward_set(fails_later, interrupted, on_reward_error="skip")(batch("a"))
 
 
 @pytest.mark.parametrize(
@@ -192,25 +192,25 @@ def test_ctrl_c_is_never_skipped():
 )
 def test_taking_strings_for_messages_or_messages_for_strings_is_explained(reward, fields, hint):
     with pytest.raises(RewardError, match=hint):
-        judge(reward)(batch("a", "", **fields))
+        reward_set(reward)(batch("a", "", **fields))
 
 
 def test_a_weight_that_overflows_is_blamed_and_not_the_reward():
     with pytest.raises(InputError, match=r"--reward-weights\) has 1e\+300"):
-        judge("finished", reward_weights=1e300)
+        reward_set("finished", reward_weights=1e300)
     with pytest.raises(RewardError, match="Lower --reward-weights"):
-        judge(returning([1e30]), reward_weights=-1e10)(batch("a"))
+        reward_set(returning([1e30]), reward_weights=-1e10)(batch("a"))
 
 
 def test_with_no_rewards_every_total_is_zero():
-    made = judge()
-    made.prepare("cpu")
-    assert (made.labels, made.working_bytes()) == ([], 0)
-    assert made(batch("a", "b")) == RewardScores([0.0, 0.0], {}, {}, {})
+    rewards = reward_set()
+    rewards.prepare("cpu")
+    assert (rewards.labels, rewards.working_bytes()) == ([], 0)
+    assert rewards(batch("a", "b")) == RewardScores([0.0, 0.0], {}, {}, {})
 
 
 def test_an_empty_batch_calls_nothing():
-    assert judge(divides_by_zero)(batch()).total == []
+    assert reward_set(divides_by_zero)(batch()).total == []
 
 
 def test_logged_metrics_and_extras_are_strict_json():
@@ -222,7 +222,7 @@ def test_logged_metrics_and_extras_are_strict_json():
         log_extra("kind", ["b"])
         return [0, 0]
 
-    scores = judge(reward)(batch("a", "b"))
+    scores = reward_set(reward)(batch("a", "b"))
     assert scores.metrics == {"parsed": 1.5}
     assert scores.extras == {"found": [4, None], "kind": [{"a": "1/2"}, "b"]}
 
@@ -239,10 +239,10 @@ def test_async_rewards_run_side_by_side_on_one_loop_for_the_whole_run(inside_a_l
             await queue.put(5)
             return [None]
 
-    made = judge(takes, "finished", Gives(), reward_timeout=30)
+    rewards = reward_set(takes, "finished", Gives(), reward_timeout=30)
 
     def two_steps():
-        return [made(batch("a")).total for _ in range(2)]
+        return [rewards(batch("a")).total for _ in range(2)]
 
     async def as_in_a_notebook():
         return two_steps()

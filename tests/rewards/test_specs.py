@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from tests.rewards.making import batch, judge
+from tests.rewards.making import batch, reward_set
 from tetherlm.errors import InputError
 from tetherlm.rewards.loading import load_object
 
@@ -45,7 +45,7 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("source", ["my_rewards.py", "my_rewards"])
 def test_functions_from_a_file_or_module_share_its_variables(source, folder):
-    scores = judge(f"{source}:size", f"{source}:calls")(batch("a", "abc"))
+    scores = reward_set(f"{source}:size", f"{source}:calls")(batch("a", "abc"))
     assert scores.by_function == {"size": [2, 6], "calls": [1, 1]}
 
 
@@ -53,8 +53,8 @@ def test_a_file_is_run_once_for_a_job_and_afresh_for_the_next(folder):
     files = {}
     tool = load_object("my_rewards.py:size", "tool", files)
     tool.value([])
-    assert judge(f"{folder}/my_rewards.py:calls", files=files)(batch("a")).total == [1]
-    assert judge("my_rewards.py:calls", files={})(batch("a")).total == [0]
+    assert reward_set(f"{folder}/my_rewards.py:calls", files=files)(batch("a")).total == [1]
+    assert reward_set("my_rewards.py:calls", files={})(batch("a")).total == [0]
 
 
 def test_a_class_is_loaded_with_its_label_and_code(folder):
@@ -74,7 +74,7 @@ def test_a_message_calls_the_object_what_it_is(spec, folder):
 
 
 def test_labels_and_fingerprints_are_those_that_stored_runs_hold(folder):
-    made = judge("number", "my_rewards.py:size")
+    made = reward_set("number", "my_rewards.py:size")
     assert made.labels == ["number", "my_rewards.py:size"]
     assert made.fingerprint == "c75fdc98a373b4d7c3b7257d1379f4e2e17b2809bb70bda8cc1c9ccd8531932b"
 
@@ -101,7 +101,7 @@ def test_labels_and_fingerprints_are_those_that_stored_runs_hold(folder):
 )
 def test_a_bad_spec_is_refused(spec, message, folder):
     with pytest.raises(InputError, match=message):
-        judge(spec)
+        reward_set(spec)
 
 
 @pytest.mark.parametrize(
@@ -115,7 +115,7 @@ def test_a_bad_spec_is_refused(spec, message, folder):
 def test_a_file_that_fails_to_load_is_named_with_its_line(source, message, folder):
     (folder / "broken.py").write_text(source)
     with pytest.raises(InputError, match=message):
-        judge("broken.py:f")
+        reward_set("broken.py:f")
 
 
 class Grader:
@@ -128,17 +128,17 @@ class Grader:
 
 def test_names_are_unique_and_labels_are_json():
     rewards = ["regex:a", "regex:b", lambda completions: 0, Grader(), partial(Grader().strict, least=2)]
-    made = judge(*rewards)
+    made = reward_set(*rewards)
     assert made.names == ["regex", "regex_2", "lambda", "Grader", "strict"]
     labels = ["regex:a", "regex:b", "python:lambda", "python:Grader", "python:strict"]
     assert json.loads(json.dumps(made.labels)) == labels
 
 
 def test_an_edited_file_is_run_and_changes_the_fingerprint(folder):
-    before = judge("my_rewards.py:size").fingerprint
-    assert judge("my_rewards.py:size").fingerprint == before
+    before = reward_set("my_rewards.py:size").fingerprint
+    assert reward_set("my_rewards.py:size").fingerprint == before
     (folder / "my_rewards.py").write_text(SOURCE.replace("SCALE * ", "SCALE + "))
-    after = judge("my_rewards.py:size")
+    after = reward_set("my_rewards.py:size")
     assert after.fingerprint != before
     assert after(batch("abc")).total == [5]
 
@@ -177,7 +177,7 @@ max_steps = 99
 def script_fingerprint(source):
     names = {"__name__": "script"}
     exec(source, names)
-    return judge(*names["rewards"]).fingerprint
+    return reward_set(*names["rewards"]).fingerprint
 
 
 @pytest.mark.parametrize("constant", ["11", "12", "13", "14", "15", "16"])
@@ -192,9 +192,9 @@ def test_a_callables_fingerprint_ignores_the_rest_of_its_script():
 @pytest.mark.parametrize("hash_seed", ["1", "2"])
 def test_another_process_agrees_and_needs_no_torch(hash_seed):
     code = SCRIPT + (
-        "import sys\nfrom tests.rewards.making import judge\n"
-        "judge('number', 'classifier:some/model:GOOD')\n"
-        "print(judge(*rewards).fingerprint, 'torch' in sys.modules)"
+        "import sys\nfrom tests.rewards.making import reward_set\n"
+        "reward_set('number', 'classifier:some/model:GOOD')\n"
+        "print(reward_set(*rewards).fingerprint, 'torch' in sys.modules)"
     )
     environment = os.environ | {"PYTHONHASHSEED": hash_seed, "PYTHONPATH": os.pathsep.join(sys.path)}
     output = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)

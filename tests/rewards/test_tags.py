@@ -1,7 +1,7 @@
 import pytest
 from tokenizers import AddedToken
 
-from tests.rewards.making import batch, judge
+from tests.rewards.making import batch, reward_set
 from tests.tiny import tiny_tokenizer
 from tetherlm.rewards.reward_set import SpecialTokens
 
@@ -30,16 +30,16 @@ def test_tags_are_told_from_padding_and_from_ordinary_tokens():
 @pytest.mark.parametrize("spec", ["number", "exact"])
 def test_built_in_rewards_read_the_last_part(spec, skip, caplog):
     rows = decoded(THOUGHT, "[THINK]7[/THINK]no", "[THINK]7[/THINK]\n", "7<pad>", skip=skip, answer=7)
-    assert judge(spec)(rows).total == [1, 0, 1, 1]
-    assert judge(spec)(decoded(THOUGHT, skip=skip, answer=37)).total == [0]
+    assert reward_set(spec)(rows).total == [1, 0, 1, 1]
+    assert reward_set(spec)(decoded(THOUGHT, skip=skip, answer=37)).total == [0]
     assert not caplog.records
 
 
 def test_a_pattern_reads_the_last_part_or_the_tags_that_were_kept(caplog):
     patterns = ("regex:^7$", "regex:37", r"regex:\[/THINK\]\d")
-    assert list(judge(*patterns)(decoded(THOUGHT, skip=False)).by_function.values()) == [[0], [0], [1]]
+    assert list(reward_set(*patterns)(decoded(THOUGHT, skip=False)).by_function.values()) == [[0], [0], [1]]
     assert not caplog.records
-    assert list(judge(*patterns)(decoded(THOUGHT)).by_function.values()) == [[1], [0], [0]]
+    assert list(reward_set(*patterns)(decoded(THOUGHT)).by_function.values()) == [[1], [0], [0]]
     assert "skip_special_tokens" in caplog.text
 
 
@@ -54,6 +54,6 @@ def test_a_pattern_reads_the_last_part_or_the_tags_that_were_kept(caplog):
     ],
 )
 def test_a_function_that_loses_tags_gets_one_warning(rows, seen, warnings, caplog):
-    made = judge(lambda completion_ids: [0], lambda completions: [completions == [seen]])
-    assert [made(rows).total for _ in range(2)] == [[1], [1]]
+    rewards = reward_set(lambda completion_ids: [0], lambda completions: [completions == [seen]])
+    assert [rewards(rows).total for _ in range(2)] == [[1], [1]]
     assert caplog.text.count("skip_special_tokens") == caplog.text.count("'lambda_2'") == warnings

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.rewards.making import batch, judge
+from tests.rewards.making import batch, reward_set
 from tetherlm.errors import RewardError
 from tetherlm.rewards import calling
 
@@ -99,7 +99,7 @@ async def ignores_cancelling(completions):
 def test_the_wait_ends_and_nothing_is_left_armed(reward):
     tracer = sys.gettrace()
     with pytest.raises(RewardError, match=rf"'{reward.__name__}' timed out after 0.05 s.*--reward-timeout"):
-        judge(reward, reward_timeout=0.05)(batch("a"))
+        reward_set(reward, reward_timeout=0.05)(batch("a"))
     assert signal.getitimer(signal.ITIMER_REAL) == signal.getitimer(signal.ITIMER_VIRTUAL) == (0, 0)
     assert sys.gettrace() is tracer
 
@@ -107,7 +107,7 @@ def test_the_wait_ends_and_nothing_is_left_armed(reward):
 def test_the_message_shows_where_it_was_stuck():
     line = sleeps.__code__.co_firstlineno + 1
     with pytest.raises(RewardError, match=rf"test_timeouts.py, line {line}\)"):
-        judge(sleeps, reward_timeout=0.2)(batch("a"))
+        reward_set(sleeps, reward_timeout=0.2)(batch("a"))
 
 
 def test_a_grader_can_use_sigalrm_for_its_own_limit():
@@ -124,12 +124,12 @@ def test_a_grader_can_use_sigalrm_for_its_own_limit():
         finally:
             signal.signal(signal.SIGALRM, before)
 
-    assert judge(grader)(batch("a")).total == [-1]
+    assert reward_set(grader)(batch("a")).total == [-1]
 
 
 def test_the_callers_own_alarm_is_kept():
     signal.alarm(1000)
-    judge("finished")(batch("a"))
+    reward_set("finished")(batch("a"))
     assert signal.alarm(0) > 0
 
 
@@ -140,14 +140,14 @@ def test_with_skip_the_next_step_is_scored(hang):
             await hang(completions)
         return [1]
 
-    made = judge(once, reward_timeout=0.5, on_reward_error="skip")
-    assert [made(batch(text)).total for text in ("hang", "fine")] == [[None], [1]]
+    rewards = reward_set(once, reward_timeout=0.5, on_reward_error="skip")
+    assert [rewards(batch(text)).total for text in ("hang", "fine")] == [[None], [1]]
 
 
 @pytest.mark.parametrize("reward", [spins, awaits])
 def test_away_from_the_main_thread(reward):
     with ThreadPoolExecutor(1) as pool, pytest.raises(RewardError, match="timed out"):
-        pool.submit(judge(reward, reward_timeout=0.05), batch("a")).result()
+        pool.submit(reward_set(reward, reward_timeout=0.05), batch("a")).result()
 
 
 def test_inside_a_running_event_loop():
@@ -157,7 +157,7 @@ def test_inside_a_running_event_loop():
         released.wait()
 
     async def as_in_a_notebook():
-        judge(stuck, reward_timeout=0.05)(batch("a"))
+        reward_set(stuck, reward_timeout=0.05)(batch("a"))
 
     with pytest.raises(RewardError, match="timed out"):
         asyncio.run(as_in_a_notebook())
@@ -169,7 +169,7 @@ def test_an_async_grader_can_set_a_signal_handler_as_math_verify_does():
         signal.signal(signal.SIGUSR1, signal.getsignal(signal.SIGUSR1))
         return [1]
 
-    assert judge(grader)(batch("a")).total == [1]
+    assert reward_set(grader)(batch("a")).total == [1]
 
 
 def test_ctrl_c_cancels_the_async_rewards_and_leaves_the_loop_usable():
@@ -187,6 +187,6 @@ def test_ctrl_c_cancels_the_async_rewards_and_leaves_the_loop_usable():
         return [1]
 
     with pytest.raises(KeyboardInterrupt):
-        judge(waits, interrupts, on_reward_error="skip")(batch("stop"))
+        reward_set(waits, interrupts, on_reward_error="skip")(batch("stop"))
     assert cancelled
-    assert judge(interrupts)(batch("a")).total == [1]
+    assert reward_set(interrupts)(batch("a")).total == [1]

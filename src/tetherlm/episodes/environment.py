@@ -1,4 +1,4 @@
-"""The other side of one episode: its environment, and the tools that the model may call."""
+"""Runs one episode's environment, and the tools that the model calls in it."""
 
 import inspect
 import logging
@@ -27,14 +27,14 @@ class Response(NamedTuple):
 
 
 class EnvironmentSession:
-    """Making one makes the environment, if the job has any. Close it whatever happens."""
+    """Creates the episode's environment, if the job has one. It must always be closed."""
 
     def __init__(self, tool_set: ToolSet, prompt: Prompt, seed: int) -> None:
         self._tool_set, self._row, self._seed, self._worker = tool_set, prompt, seed, Worker(tool_set.timeout)
         self.environment: Any = None
         if tool_set.factories:
             with seeded(seed):
-                self.environment = self._required(
+                self.environment = self._call_or_stop(
                     "environment_factory", tool_set.factories[tool_set.name_for(prompt)]
                 )
 
@@ -62,7 +62,7 @@ class EnvironmentSession:
             row = {name: value for name, value in row.items() if name in parameters}
         # The global generators are seeded too, so that a group shares its task however that is drawn.
         with seeded(self._seed + 1):
-            added = self._text("reset", partial(self.environment.reset, **row)) or ""
+            added = self._call_for_text("reset", partial(self.environment.reset, **row)) or ""
         if isinstance(prompt, str):
             return prompt + added
         return [*prompt[:-1], prompt[-1] | {"content": prompt[-1]["content"] + added}]
@@ -74,11 +74,11 @@ class EnvironmentSession:
         """Results come in the calls' order. The environment's methods also run in that order."""
         calls = [call["function"] for call in turn.get("tool_calls") or ()]
         if not calls:
-            reply = self._text("user_reply", partial(self.environment.user_reply, turn["content"]))
+            reply = self._call_for_text("user_reply", partial(self.environment.user_reply, turn["content"]))
             return Response([] if reply is None else [{"role": "user", "content": reply}])
         functions = {tool.__name__: tool for tool in self._tool_set.tools}
         started = {
-            index: in_background(partial(self._run_alone, functions[call["name"]], call))
+            index: in_background(partial(self._run_on_own_thread, functions[call["name"]], call))
             for index, call in enumerate(calls)
             if call["name"] in functions
         }
@@ -91,20 +91,20 @@ class EnvironmentSession:
         results = [own[index] if index in own else started[index].result() for index in range(len(calls))]
         return Response([message for message, _ in results], sum(failed for _, failed in results))
 
-    def _run_alone(self, function: Function, call: Mapping[str, Any]) -> tuple[Message, bool]:
+    def _run_on_own_thread(self, function: Function, call: Mapping[str, Any]) -> tuple[Message, bool]:
         with closing(Worker(self._tool_set.timeout)) as worker:
             return _run(worker, function, call)
 
-    def _text(self, method: str, function: Function) -> str | None:
+    def _call_for_text(self, method: str, function: Function) -> str | None:
         name = f"{type(self.environment).__name__}.{method}"
-        text = self._required(name, function)
+        text = self._call_or_stop(name, function)
         if not isinstance(text, str | None):
             raise RewardError(
                 f"{name} returned a {type(text).__name__} for {self._row.location}. Return text, or None."
             )
-        return text and _in_whole_characters(text)
+        return text and _escape_surrogates(text)
 
-    def _required(self, name: str, function: Function) -> object:
+    def _call_or_stop(self, name: str, function: Function) -> object:
         """Unlike a tool's failure, which the model is told of, this one stops the run."""
         try:
             return self._worker.call(function)
@@ -118,16 +118,16 @@ class EnvironmentSession:
 
 
 def _run(worker: Worker, function: Function | None, call: Mapping[str, Any]) -> tuple[Message, bool]:
-    """The result's message, and whether it is an error."""
+    """Returns the tool's message, and whether it is an error."""
     try:
         if function is None:
             raise LookupError(f"Tool {call['name']} not found.")
         content, failed = str(worker.call(partial(function, **deepcopy(call["arguments"])))), False
     except USER_ERRORS as error:
         content, failed = str({"error": str(error)}), True
-    return {"role": "tool", "name": call["name"], "content": _in_whole_characters(content)}, failed
+    return {"role": "tool", "name": call["name"], "content": _escape_surrogates(content)}, failed
 
 
-def _in_whole_characters(text: str) -> str:
+def _escape_surrogates(text: str) -> str:
     """Half a character, as from a cut output, could not be tokenized."""
     return text.encode(errors="backslashreplace").decode()

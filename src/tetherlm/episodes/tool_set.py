@@ -22,7 +22,7 @@ _NOT_TOOLS = ("reset", "get_reward", "user_reply", "close")
 
 
 class ToolSet:
-    """`factories` goes by a row's `environment` column. If there is only one, its key is None."""
+    """`factories` and `classes` are keyed by a row's `environment` column, or by None if there is one."""
 
     def __init__(self, options: EpisodeOptions, files: LoadedFiles) -> None:
         self.timeout = options.tool_timeout
@@ -32,29 +32,29 @@ class ToolSet:
         factories = {name: load_object(spec, "environment", files) for name, spec in specs.items()}
         self.tools = [tool.value for tool in tools]
         self.factories = {name: factory.value for name, factory in factories.items()}
-        self.kinds = {name: self._kind_made_by(one.value, one.label) for name, one in factories.items()}
+        self.classes = {name: self._class_made_by(one.value, one.label) for name, one in factories.items()}
         labels = {name: factory.label for name, factory in factories.items()}
         self.labels = {
             "tools": [tool.label for tool in tools] or None,
             "environment_factory": labels.get(None, labels or None),
         }
-        code = [*(one.code for one in (*tools, *factories.values())), *map(code_of, self.kinds.values())]
+        code = [*(one.code for one in (*tools, *factories.values())), *map(code_of, self.classes.values())]
         self.fingerprint = hashlib.sha256(repr(code).encode()).hexdigest() if code else None
 
     @property
     def has_tools(self) -> bool:
-        return bool(self.tools) or any(map(tool_names, self.kinds.values()))
+        return bool(self.tools) or any(map(tool_names, self.classes.values()))
 
     @property
     def has_replies(self) -> bool:
-        return any(hasattr(kind, "user_reply") for kind in self.kinds.values())
+        return any(hasattr(cls, "user_reply") for cls in self.classes.values())
 
     @property
     def rewarding_kinds(self) -> list[type]:
-        return [kind for kind in self.kinds.values() if hasattr(kind, "get_reward")]
+        return [cls for cls in self.classes.values() if hasattr(cls, "get_reward")]
 
     def name_for(self, prompt: Prompt) -> str | None:
-        """The key of this row's environment."""
+        """Returns the key of this row's environment."""
         name = None if None in self.factories or not self.factories else prompt.columns.get("environment")
         if self.factories and name not in list(self.factories):
             raise InputError(
@@ -64,9 +64,9 @@ class ToolSet:
         return name
 
     def schemas_for(self, prompt: Prompt) -> list[dict[str, Any]]:
-        """Of the functions that this row's episodes can call."""
-        kind = self.kinds.get(self.name_for(prompt))
-        methods = [getattr(kind, name) for name in tool_names(kind)] if kind else []
+        """Returns the JSON schemas of the tools that this row's episodes can call."""
+        cls = self.classes.get(self.name_for(prompt))
+        methods = [getattr(cls, name) for name in tool_names(cls)] if cls else []
         schemas = list(map(_schema_of, [*self.tools, *methods]))
         names = [schema["function"]["name"] for schema in schemas]
         if twice := next((name for name in names if names.count(name) > 1), None):
@@ -74,8 +74,8 @@ class ToolSet:
         return schemas
 
     def check_columns(self, names: Collection[str]) -> None:
-        for kind in self.kinds.values():
-            for parameter in list(inspect.signature(kind.reset).parameters.values())[1:]:  # type: ignore[attr-defined]
+        for cls in self.classes.values():
+            for parameter in list(inspect.signature(cls.reset).parameters.values())[1:]:  # type: ignore[attr-defined]
                 is_named = parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
                 if (
                     is_named
@@ -83,33 +83,33 @@ class ToolSet:
                     and parameter.name not in {*names, "prompt", "seed"}
                 ):
                     raise InputError(
-                        f"{kind.__name__}.reset needs the argument {parameter.name!r}, but the columns are "
+                        f"{cls.__name__}.reset needs the argument {parameter.name!r}, but the columns are "
                         f"{listed(['prompt', *names])}. Add that column, or rename the argument."
                     )
 
-    def _kind_made_by(self, factory: Function, label: str) -> type:
+    def _class_made_by(self, factory: Function, label: str) -> type:
         """A factory that is not itself the class is called once more, to see what it makes."""
-        kind = factory if isinstance(factory, type) else None
-        if kind is None:
+        cls = factory if isinstance(factory, type) else None
+        if cls is None:
             try:
                 with closing(Worker(self.timeout)) as worker:
                     trial = worker.call(factory)
-                    kind = type(trial)
+                    cls = type(trial)
                     worker.call(getattr(trial, "close", lambda: None))
             except USER_ERRORS as error:
                 raise InputError(
                     f"The environment {label!r} raised {describe_exception(error)}. Fix its code."
                 ) from error
-        if not callable(getattr(kind, "reset", None)):
+        if not callable(getattr(cls, "reset", None)):
             raise InputError(
-                f"The environment {label!r} makes a {kind.__name__}, which has no reset(). Add that method."
+                f"The environment {label!r} makes a {cls.__name__}, which has no reset(). Add that method."
             )
-        return kind
+        return cls
 
 
-def tool_names(kind: type) -> list[str]:
-    """As in TRL: an environment's public methods, in alphabetical order."""
-    methods = inspect.getmembers(kind, inspect.isfunction)
+def tool_names(cls: type) -> list[str]:
+    """Returns an environment's public methods in alphabetical order, as TRL does."""
+    methods = inspect.getmembers(cls, inspect.isfunction)
     return [name for name, _ in methods if not name.startswith("_") and name not in _NOT_TOOLS]
 
 

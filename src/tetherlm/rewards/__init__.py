@@ -1,1 +1,1 @@
-"""Loading, calling and checking reward functions, and the built-in ones. Start at `judge.Judge`."""
+"""Loads, calls and checks reward functions, and has the built-in ones. Start at `reward_set.py`."""

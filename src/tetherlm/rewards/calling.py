@@ -50,6 +50,7 @@ def call_here(function: Callable[[], T], seconds: float) -> T:
             # It caught the last one, as a retry loop with a bare `except:` does. So raise in the handler too.
             for caller, _ in takewhile(lambda entry: entry[0] is not own_frame, traceback.walk_stack(frame)):
                 caller.f_trace = _raise_on_next_line
+            cleanup.callback(sys.settrace, sys.gettrace())
             sys.settrace(lambda *_: None)
         due, interrupted = time.monotonic() + _GRACE_SECONDS, True
         raise TimedOut
@@ -98,7 +99,6 @@ def _handle_ticks(handler: Callable[[int, FrameType | None], None], tick: float,
     # A runaway regular expression keeps the GIL from the watching thread, but this timer counts its CPU time.
     timer = signal.setitimer(signal.ITIMER_VIRTUAL, tick, tick)
     cleanup.callback(signal.setitimer, signal.ITIMER_VIRTUAL, *timer)
-    cleanup.callback(sys.settrace, sys.gettrace())
 
 
 def _raise_on_next_line(_frame: FrameType, event: str, _argument: object) -> Any:
@@ -192,12 +192,9 @@ def await_all(awaitables: Sequence[Awaitable[object]], seconds: float) -> list[o
     # On the main thread they can use signals, and be interrupted by one. A notebook's own loop rules it out.
     may_run_here = threading.current_thread() is threading.main_thread() and not asyncio._get_running_loop()
     if may_run_here and loop.running.acquire(blocking=False):
-        tasks = [loop.loop.create_task(_outcome(awaitable)) for awaitable in awaitables]
         try:
-            loop.run_here(tasks, seconds)
-            return [task.result() if task.done() else TimedOut() for task in tasks]
+            return _await_here(loop.loop, awaitables, seconds)
         finally:
-            loop.run_here([task for task in tasks if task.cancel()], _GRACE_SECONDS)
             loop.running.release()
     futures = [loop.submit(_outcome(awaitable)) for awaitable in awaitables]
     try:
@@ -206,6 +203,23 @@ def await_all(awaitables: Sequence[Awaitable[object]], seconds: float) -> list[o
     finally:
         for future in futures:
             future.cancel()
+
+
+def _await_here(
+    loop: asyncio.AbstractEventLoop, awaitables: Sequence[Awaitable[object]], seconds: float
+) -> list[object]:
+    def run(tasks: list[asyncio.Task[object]], seconds: float) -> None:
+        waiting = asyncio.wait(tasks, timeout=seconds)
+        with suppress(TimedOut):  # asyncio's own timeout cannot fire while a coroutine blocks the loop.
+            call_here(partial(loop.run_until_complete, waiting), seconds + _GRACE_SECONDS)
+
+    tasks = [loop.create_task(_outcome(awaitable)) for awaitable in awaitables]
+    try:
+        run(tasks, seconds)
+        return [task.result() if task.done() else TimedOut() for task in tasks]
+    finally:
+        if late := [task for task in tasks if task.cancel()]:
+            run(late, _GRACE_SECONDS)
 
 
 async def _outcome(awaitable: Awaitable[object]) -> object:
@@ -229,12 +243,6 @@ class _EventLoop:
         future = asyncio.run_coroutine_threadsafe(coroutine, self.loop)
         future.add_done_callback(partial(self._check_if_blocked, coroutine))
         return future
-
-    def run_here(self, tasks: list[asyncio.Task[object]], seconds: float) -> None:
-        if tasks:
-            waiting = asyncio.wait(tasks, timeout=seconds)
-            with suppress(TimedOut):  # asyncio's own timeout cannot fire while a coroutine blocks the loop.
-                call_here(partial(self.loop.run_until_complete, waiting), seconds + _GRACE_SECONDS)
 
     def _run_forever(self) -> None:
         self.running.acquire()

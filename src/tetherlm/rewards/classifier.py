@@ -16,10 +16,10 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_TOKENS_A_PASS_ON_CPU, _TOKENS_A_PASS_ON_GPU = 1024, 4096
+_TOKENS_PER_PASS_ON_CPU, _TOKENS_PER_PASS_ON_GPU = 1024, 4096
 _WIDTH_STEP = 16
 # The classifier's tokenizer may cut a text finer than the trained model's does.
-_TOKENS_A_POLICY_TOKEN = 4
+_TOKENS_PER_POLICY_TOKEN = 4
 # Kernels' scratch space and caches, and the library code that a first pass pages in.
 _FIXED_BYTES = 128 * 2**20
 
@@ -42,15 +42,15 @@ class Classifier(Reward):
         if self._model is None:
             self._model = self._load(device)
         self._model.to(device)
-        self._tokens_a_pass = _TOKENS_A_PASS_ON_CPU if device == "cpu" else _TOKENS_A_PASS_ON_GPU
+        self._tokens_per_pass = _TOKENS_PER_PASS_ON_CPU if device == "cpu" else _TOKENS_PER_PASS_ON_GPU
         # Weights are mapped from their file. Until they are read, they do not count as memory in use.
         for weight in self._model.parameters():
             weight.sum()
 
     def working_bytes(self, longest_prompt: int | None) -> int:
-        """One layer's tensors for the largest pass, twice over, since allocators keep what was freed."""
+        """Counts one layer's tensors in the largest pass twice, since allocators keep what was freed."""
         prompt = 0 if self._class else self._limit if longest_prompt is None else longest_prompt
-        length = min(self._limit, _TOKENS_A_POLICY_TOKEN * (prompt + self._max_completion_length))
+        length = min(self._limit, _TOKENS_PER_POLICY_TOKEN * (prompt + self._max_completion_length))
         config = self._model.config.get_text_config()
         widths = [
             max(weight.shape[-2:])
@@ -64,7 +64,9 @@ class Classifier(Reward):
         activations = (8 * hidden + 3 * max(widths) * experts) * self._model.dtype.itemsize
         # Fused attention holds only a mask. The plain kind holds each head's scores, in several copies.
         heads = 3 * getattr(config, "num_attention_heads", 1) if config._attn_implementation == "eager" else 0
-        return _FIXED_BYTES + 2 * max(length, self._tokens_a_pass) * (activations + 4 * length * (1 + heads))
+        return _FIXED_BYTES + 2 * max(length, self._tokens_per_pass) * (
+            activations + 4 * length * (1 + heads)
+        )
 
     def __call__(self, batch: RewardBatch, log: RewardLog) -> list[float]:
         rows = [self._encode(*pair) for pair in zip(batch.prompts, batch.replies(), strict=True)]
@@ -82,6 +84,7 @@ class Classifier(Reward):
                 source,
                 dtype="float32" if device == "cpu" else "auto",
                 use_safetensors=True,
+                use_kernels=False,  # They are code from the Hub.
                 output_loading_info=True,
                 trust_remote_code=self._trust_remote_code,
             )
@@ -136,7 +139,7 @@ class Classifier(Reward):
         return ids or [tokenizer.eos_token_id or 0]
 
     def _dialogue(self, prompt: Any, completion: str) -> tuple[str, bool]:
-        """The text for a reward model, and whether it still lacks the tokenizer's special tokens."""
+        """Returns a reward model's input, and whether it still lacks the tokenizer's special tokens."""
         tokenizer = self._tokenizer
         if isinstance(prompt, str):
             return prompt + completion, not (tokenizer.bos_token and prompt.startswith(tokenizer.bos_token))
@@ -146,15 +149,15 @@ class Classifier(Reward):
         return "\n".join(message["content"] for message in messages), True
 
     def _chunks(self, rows: list[list[int]]) -> Iterator[list[int]]:
-        """Row numbers, in runs of similar length. A model with no pad id takes one row at a time."""
+        """Yields row numbers in batches of similar length. A model with no pad id takes one row at a time."""
         order = sorted(range(len(rows)), key=lambda index: -len(rows[index]))
         while order:
-            size = 1 if self._pad_id is None else max(1, self._tokens_a_pass // self._width(rows[order[0]]))
+            size = 1 if self._pad_id is None else max(1, self._tokens_per_pass // self._width(rows[order[0]]))
             yield order[:size]
             order = order[size:]
 
     def _width(self, longest: list[int]) -> int:
-        """Rounded up, since a CPU's kernels keep memory for each shape that they have seen."""
+        """Rounds the length up, since a CPU's kernels keep memory for each shape that they have seen."""
         step = 1 if self._pad_id is None else _WIDTH_STEP
         return min(self._limit, math.ceil(len(longest) / step) * step)
 

@@ -1,4 +1,4 @@
-"""Comparing mathematical expressions through math-verify, in a process that a monstrous one may end."""
+"""Compares expressions with math-verify, in a child process that is ended if a comparison takes too long."""
 
 import json
 import os
@@ -13,21 +13,26 @@ from pathlib import Path
 from tetherlm.errors import RewardError
 
 # Processor time, so that a busy machine changes no reward.
-SECONDS_A_COMPARISON = 5.0
+SECONDS_PER_COMPARISON = 5.0
 _WORKER = Path(__file__).with_name("expressions_worker.py")
 # Out of time, or out of memory or stack in native code.
 _ENDED_BY_THE_EXPRESSION = (-signal.SIGPROF, -signal.SIGABRT, -signal.SIGSEGV)
 
 
 class Verifier:
-    """Its process starts at the first comparison, and ends with this object. Any thread may use it."""
+    """Its process starts at the first comparison, and again after `close`. Any thread may use it."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._process: subprocess.Popen[str] | None = None
 
+    def close(self) -> None:
+        with self._lock:
+            if self._process:
+                self._stop()
+
     def equal(self, answer: str, completion: str) -> bool | None:
-        """None if the comparison had to be given up."""
+        """Returns None if the comparison had to be given up."""
         with self._lock:
             if self._process is None or self._process.poll() is not None:
                 self._process = _start()
@@ -36,11 +41,11 @@ class Verifier:
             assert process.stdin and process.stdout
             try:
                 print(json.dumps([answer, completion]), file=process.stdin, flush=True)
-                if verdict := process.stdout.readline():
-                    return verdict == "1\n"
+                if result := process.stdout.readline():
+                    return result == "1\n"
                 status = process.wait()
             except BaseException:
-                self._stop()  # Or its late verdict would be taken for the next one.
+                self._stop()  # Or its late result would be taken for the next one.
                 raise
             self._stop()
         if status not in _ENDED_BY_THE_EXPRESSION:
@@ -54,7 +59,7 @@ class Verifier:
 def _start() -> subprocess.Popen[str]:
     return subprocess.Popen(
         # Without -P, this folder's numbers.py would hide the standard module.
-        [sys.executable, "-P", _WORKER, str(SECONDS_A_COMPARISON)],
+        [sys.executable, "-P", _WORKER, str(SECONDS_PER_COMPARISON)],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,

@@ -14,7 +14,7 @@ _ADDRESS_SPACE = 2**30
 
 
 def main(seconds: float) -> None:
-    verdicts, sys.stdout = sys.stdout, sys.stderr  # What a library prints is no verdict.
+    results, sys.stdout = sys.stdout, sys.stderr  # What a library prints is no result.
     logging.disable()  # math-verify warns that its own timeouts are off.
     from math_verify import parse, verify
 
@@ -29,7 +29,7 @@ def main(seconds: float) -> None:
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     for line in sys.stdin:
         signal.setitimer(signal.ITIMER_PROF, seconds)
-        print(int(equal(*json.loads(line))), file=verdicts, flush=True)
+        print(int(equal(*json.loads(line))), file=results, flush=True)
 
 
 if __name__ == "__main__":

@@ -1,14 +1,16 @@
-"""A user's function with TRL's signature."""
+"""Rewards that users write: a function with TRL's signature, or an environment's `get_reward()`."""
 
+import asyncio
 import difflib
 import inspect
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
 from tetherlm.errors import InputError
+from tetherlm.rewards.fingerprint import code_of
 from tetherlm.rewards.reward import Reward, RewardBatch, RewardLog
 
 _KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
@@ -20,6 +22,8 @@ _HOW_TO_SUPPLY = {
 
 @dataclass
 class TrainerState:
+    """The fields of transformers' `TrainerState` that reward functions read."""
+
     global_step: int
     max_steps: int
 
@@ -99,8 +103,37 @@ class UserFunction(Reward):
             return []
 
 
+class EnvironmentReward(Reward):
+    """An environment's `get_reward()`. As in TRL, it has the class's name, and scores only that class."""
+
+    def __init__(self, cls: type) -> None:
+        super().__init__(cls.__name__, f"environment:{cls.__name__}", code_of(cls))
+        self._class: Any = cls
+        method = getattr(cls, "get_reward", None)
+        if not callable(method):
+            raise InputError(f"The environment {cls.__name__} has no method get_reward(). Add one.")
+        self._is_async = inspect.iscoroutinefunction(method)
+
+    def __call__(self, batch: RewardBatch, log: RewardLog) -> object:
+        environments: Sequence[Any] = batch.environments or [None] * len(batch.completions)
+        methods = [one.get_reward if type(one) is self._class else None for one in environments]
+        return _gather(methods) if self._is_async else [method and method() for method in methods]
+
+
+async def _gather(methods: list[Callable[[], Awaitable[object]] | None]) -> list[object]:
+    async def reward(method: Callable[[], Awaitable[object]] | None) -> object:
+        return await method() if method else None
+
+    tasks = [asyncio.create_task(reward(method)) for method in methods]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:  # When one fails, gather leaves the others running.
+            task.cancel()
+
+
 def shape_hint(error: object, batch: RewardBatch) -> str:
-    """What to say of an error that comes of taking strings for messages, or messages for strings."""
+    """Explains an error that comes from treating strings as messages, or messages as strings."""
     if not isinstance(error, AttributeError | TypeError | IndexError):
         return ""
     are_strings = [batch.messages is None and isinstance(prompt, str) for prompt in batch.prompts]

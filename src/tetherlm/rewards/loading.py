@@ -1,4 +1,4 @@
-"""A user's function or class, from FILE.py:NAME or package.module:NAME, or as the object itself."""
+"""Loads a user's function or class from FILE.py:NAME or package.module:NAME, or takes the object itself."""
 
 import hashlib
 import importlib
@@ -32,7 +32,7 @@ class UserObject(NamedTuple):
 
 
 def load_object(spec: object, what: str, files: LoadedFiles | None = None) -> UserObject:
-    """`what` is its word in messages, such as "tool". Give all of one job's calls the same `files`."""
+    """`what` names it in messages, such as "tool". Give all of one job's calls the same `files`."""
     if callable(spec):
         return _from_object(spec)
     subject = f"The {what} {excerpt(spec)}"
@@ -50,8 +50,8 @@ def load_object(spec: object, what: str, files: LoadedFiles | None = None) -> Us
         module = _import_module(subject, source)
     value = _member(f"{subject}: {source}", module, name)
     # It may have been imported from another file.
-    homes = [module, sys.modules.get(getattr(value, "__module__", ""))]
-    paths = [Path(path) for home in homes if (path := getattr(home, "__file__", None))]
+    modules = [module, sys.modules.get(getattr(value, "__module__", ""))]
+    paths = [Path(path) for one in modules if (path := getattr(one, "__file__", None))]
     code = b"".join(path.read_bytes() for path in paths if path.is_file()) or code_of(value)
     return UserObject(value, name.rpartition(".")[2], spec, code)
 

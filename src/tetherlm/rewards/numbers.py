@@ -1,4 +1,4 @@
-"""Numbers as people and models write them. Part of an expression, such as the 2 of √2, is not a number."""
+"""Reads numbers as people and models write them. Part of an expression, such as the 2 of √2, is none."""
 
 import re
 import unicodedata
@@ -39,7 +39,7 @@ _POWER_OF_UNIT = re.compile(rf"(?<![\\A-Za-z])({_UNIT}) *\^(?:-?[123]|\{{-?[123]
 # On either side of a number, these make it part of something whose value is another.
 _BOUND_BEFORE = re.compile(
     r"""(?: (?: \^ | [A-Za-z\d}]_ | √ | sqrt(?:\[\d\])? | frac | overline
-              | \\(?:log|ln|sin|cos|tan) | \}\ ?\{ )
+              | (?<![A-Za-z])(?:log|ln|exp|(?:arc)?(?:sin|cos|tan|cot|sec|csc)h?)(?![A-Za-z]) | \}\ ?\{ )
             [\ {(]* (?:[\w.]+\ ?[-+*]\ ?)?
           | [\w})]/ | \d[.:] | (?<![\d,])\d+, | \d,\d{3}, | \d\{,\}
         )\Z""",
@@ -64,20 +64,24 @@ _DECORATION = re.compile(
 )
 _MATHS = re.compile(rf"[\d\\+*/^=<>≤≥≠±×÷√∞|{_MINUS}α-ω]")
 _PAIR_OR_FACTORIAL = re.compile(r"[(\[]-?\d+,\d|\d!")
-_VARIABLE_AFTER = re.compile(rf"(?!{_UNIT}\b)[A-Za-z]| +(?!{_UNIT}\b|[ap]\b)[a-z]\b")
+# The f( of f(2), or the x of x2.
+_NAME_BEFORE = re.compile(r"(?:[A-Za-z]'*(?:\\left)?\( *|\b[a-z])\Z")
+# After a space, letters are a word or a unit, unless they are one variable, a usual product or a function.
+_FACTOR = r"(?![ap]\b|by|my|hz)(?:[a-z][xyz]?|xyz|abc?|bc|mn|pq|uv|(?:sin|cos|tan|log|ln)(?=\(| [a-z]\b))\b"
+_VARIABLE_AFTER = re.compile(rf"(?!{_UNIT}\b)[A-Za-z]| +(?!{_UNIT}\b){_FACTOR}")
 
 # With no traps, a model's 1/0 is a number that equals no answer, not an exception.
 _ARITHMETIC = Context(prec=60, traps=[])
 
 
 def last_number(text: str) -> Decimal | None:
-    """The last number in running text, or None if it is ambiguous (3,5) or part of an expression (2^3)."""
+    """Returns the text's last number, or None if it is ambiguous (3,5) or part of an expression (2^3)."""
     match = _last_match(_plain(text))
     return _value(match) if match else None
 
 
 def only_number(text: str) -> Decimal | None:
-    """The number, if that is all that the text states. Words, units and "x =" may surround it."""
+    """Returns the number, if that is all that the text states. Words, units and "x =" may surround it."""
     text = _plain(text)
     lead_in = _LEAD_IN.match(text)
     statement = text[lead_in.end() :] if lead_in else text
@@ -101,7 +105,7 @@ def concluding_number(text: str) -> Decimal | None:
 
 
 def _plain(text: str) -> str:
-    """With one way to write powers and fractions, and without the powers that belong to units."""
+    """Writes powers and fractions in one way, and drops the powers that belong to units."""
     text = _TEXT_COMMAND.sub(r" \1 ", text)
     text = _SUPERSCRIPT.sub(lambda match: f"^{{{_in_ascii(match[0])}}}", text)
     text = _VULGAR_FRACTION.sub(lambda match: f" {_in_ascii(match[0])}", text)
@@ -125,7 +129,9 @@ def _sides(match: re.Match[str]) -> tuple[str, str]:
 
 
 def _stands_alone(before: str, after: str) -> bool:
-    return not (_VARIABLE_AFTER.match(after) or _MATHS.search(_DECORATION.sub(" ", f"{before} {after}")))
+    if _NAME_BEFORE.search(before) or _VARIABLE_AFTER.match(after):
+        return False
+    return not _MATHS.search(_DECORATION.sub(" ", f"{before} {after}"))
 
 
 def _value(match: re.Match[str]) -> Decimal | None:

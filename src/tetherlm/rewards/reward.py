@@ -1,4 +1,4 @@
-"""What every reward is given, and what it must provide."""
+"""The base class of rewards, the batch that they score, and what they log."""
 
 import json
 import math
@@ -15,7 +15,7 @@ from tetherlm.text import excerpt
 
 @dataclass(frozen=True)
 class RewardBatch:
-    """Each sequence has one entry a completion. Prompts are strings or message lists, not templated."""
+    """Each sequence has one entry per completion. Prompts are strings or message lists, not templated."""
 
     prompts: Sequence[Any]
     completions: Sequence[str]
@@ -33,11 +33,11 @@ class RewardBatch:
     environments: Sequence[object] | None = None
 
     def replies(self) -> list[str]:
-        """What built-in rewards read: of a completion that special tags divide, the last part."""
+        """Returns the text that built-in rewards read: each completion's last part between special tags."""
         return [self.special_tokens.last_part(text) for text in self._tagged()]
 
     def dropped_tags(self) -> list[str | None]:
-        """For each completion, a tag that decoding left out of it, if there is one."""
+        """Returns for each completion a tag that decoding left out of it, if there is one."""
         tags = sorted(self.special_tokens.tags)
         return [
             next((tag for tag in tags if tagged.count(tag) > text.count(tag)), None)
@@ -85,28 +85,31 @@ def _plain(value: Any) -> Any:
 
 
 class Reward(ABC):
-    """`name` is for metrics, `label` identifies it among the settings, and `code` stands for its code."""
+    """`name` is its name in metrics, `label` its name in run.json, and `code` goes into the fingerprint."""
 
     def __init__(self, name: str, label: str, code: bytes = b"") -> None:
         self.name, self.label, self.code = name, label, code
 
     @abstractmethod
     def __call__(self, batch: RewardBatch, log: RewardLog) -> object:
-        """One value a completion, or an awaitable that gives them. The judge checks the result."""
+        """Returns one value per completion, or an awaitable of them. `RewardSet` checks the result."""
 
     def prepare(self, device: str) -> None:  # noqa: B027
-        """Load anything heavy."""
+        """Loads its model, if it has one."""
+
+    def close(self) -> None:  # noqa: B027
+        """Ends any process that it started."""
 
     def working_bytes(self, longest_prompt: int | None) -> int:
-        """The most that a call allocates on the device, beyond what `prepare` loaded."""
+        """Returns the most that a call allocates on the device, beyond what `prepare` loaded."""
         return 0
 
     def lost_tag(self, batch: RewardBatch) -> str | None:
-        """A special tag that it might look for, and is not shown."""
+        """Returns a special token that it might look for, but that decoding dropped."""
         return None
 
     def check_columns(self, names: Collection[str]) -> None:  # noqa: B027
-        """Raise `InputError` if a column that it needs is missing."""
+        """Raises `InputError` if a column that it needs is missing."""
 
     def check_row(self, columns: Mapping[str, Any], location: str) -> None:  # noqa: B027
-        """Raise `InputError` if this row cannot be judged."""
+        """Raises `InputError` if this row cannot be scored."""

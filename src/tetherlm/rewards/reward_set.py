@@ -11,13 +11,13 @@ from itertools import count
 from typing import Any
 
 from tetherlm.errors import InputError, RewardError
+from tetherlm.rewards.answers import AnswerReward
+from tetherlm.rewards.builtin import load_reward
 from tetherlm.rewards.calling import await_all, call_here
-from tetherlm.rewards.environment import EnvironmentReward
 from tetherlm.rewards.failure import USER_ERRORS, TimedOut, describe_exception, user_line
-from tetherlm.rewards.function import UserFunction, shape_hint
+from tetherlm.rewards.function import EnvironmentReward, UserFunction, shape_hint
 from tetherlm.rewards.loading import LoadedFiles
 from tetherlm.rewards.reward import Reward, RewardBatch, RewardLog
-from tetherlm.rewards.specs import load_reward
 from tetherlm.rewards.tags import SpecialTokens
 from tetherlm.rewards.values import as_list, as_number
 from tetherlm.settings import TaskOptions
@@ -35,7 +35,7 @@ _LARGEST_WEIGHT = 1e15
 
 @dataclass(frozen=True)
 class RewardScores:
-    """Lists have one entry a completion, and None is unscored. `by_function` is before weighting."""
+    """Lists have one entry per completion, and None is unscored. `by_function` is before weighting."""
 
     total: list[float | None]
     by_function: dict[str, list[float | None]]
@@ -60,6 +60,10 @@ class RewardSet:
         files = {} if files is None else files
         self._rewards = [load_reward(spec, options, files) for spec in options.reward or ()]
         self._rewards += map(EnvironmentReward, dict.fromkeys(environment_rewards))
+        # A row needs its answer only if no other reward could score it.
+        answer_rewards = [reward for reward in self._rewards if isinstance(reward, AnswerReward)]
+        for reward in answer_rewards:
+            reward.requires_answer = len(answer_rewards) == len(self._rewards)
         weights = _checked(options.reward_weights or [])
         self._weights = weights + [1.0] * (len(self._rewards) - len(weights))
         self._has_environments = bool(environment_rewards or getattr(options, "environment_factory", None))
@@ -76,14 +80,20 @@ class RewardSet:
         for reward in self._rewards:
             reward.prepare(str(device))
 
+    def close(self) -> None:
+        """Ends the processes that the rewards started."""
+        for reward in self._rewards:
+            reward.close()
+
     def working_bytes(self, longest_prompt: int | None = None) -> int:
-        """The most that built-in rewards allocate on the device while they run. Call `prepare` first.
+        """Returns the most that built-in rewards allocate on the device while they run. Call `prepare` first.
 
         Without `longest_prompt`, in tokens, a reward model is taken to get texts as long as it can read.
         """
         return max((reward.working_bytes(longest_prompt) for reward in self._rewards), default=0)
 
     def check_columns(self, names: Collection[str]) -> None:
+        """Call it once `check_row` has seen all of a prompt set's rows."""
         for reward in self._rewards:
             wants_environments = self._has_environments and isinstance(reward, UserFunction)
             reward.check_columns({*names, "environments"} if wants_environments else names)
@@ -126,7 +136,7 @@ class RewardSet:
                 )
 
     def _outcomes(self, batch: RewardBatch) -> Iterator[tuple[int, Any, RewardLog]]:
-        """Each reward's result or exception: the plain ones in turn, then the async ones side by side."""
+        """Yields each reward's result or exception: plain ones in turn, then async ones side by side."""
         rows = len(batch.completions)
         logs = [RewardLog(rows) for _ in self._rewards]
         awaitables = {}
@@ -153,8 +163,8 @@ class RewardSet:
             return error
 
     def _problem_with_call(self, outcome: object, log: RewardLog, rows: int) -> tuple[str, str] | None:
-        """What went wrong with the call as a whole, and the fix."""
-        one_each = "Return a list with one number or None a completion"
+        """Returns what went wrong with the call as a whole, and the fix."""
+        one_each = "Return a list with one number or None per completion"
         if isinstance(outcome, TimedOut):
             return f"timed out after {self._timeout:g} s{user_line(outcome)}", "Raise --reward-timeout"
         if isinstance(outcome, BaseException):
@@ -165,13 +175,13 @@ class RewardSet:
             return f"returned {len(outcome)} values, not {rows},", one_each
         for column, values in log.extras.items():
             if len(values) != rows:
-                return f"gave log_extra {len(values)} values of {column!r}", "Give one a completion"
+                return f"gave log_extra {len(values)} values of {column!r}", "Give one per completion"
         return None
 
     def _numbers(
         self, index: int, values: list[object], batch: RewardBatch, failed: set[int]
     ) -> list[float | None]:
-        """The values as floats. Rows with a bad one are added to `failed`."""
+        """Returns the values as floats. Rows with a bad one are added to `failed`."""
         numbers = [as_number(value) for value in values]
         scale = max(1.0, abs(self._weights[index]))
         for row, (value, number) in enumerate(zip(values, numbers, strict=True)):

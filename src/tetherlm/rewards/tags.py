@@ -18,7 +18,7 @@ class SpecialTokens:
 
     @classmethod
     def of(cls, tokenizer: "PreTrainedTokenizerBase", completion_ids: Iterable[Iterable[int]]) -> Self:
-        """Those in these completions. Decoding finds them, since no list holds them in every tokenizer."""
+        """Finds those in these completions by decoding, since not every tokenizer lists them all."""
         fillers = {tokenizer.pad_token, tokenizer.bos_token, tokenizer.eos_token, tokenizer.unk_token}
         special = frozenset(
             text
@@ -29,7 +29,7 @@ class SpecialTokens:
         return cls(special - fillers, special & fillers)
 
     def last_part(self, text: str) -> str:
-        """The last stretch between tags that is not blank."""
+        """Returns the last part between tags that is not blank."""
         parts = ["".join(_split(part, self.fillers)) for part in _split(text, self.tags)]
         return next((part for part in reversed(parts) if part.strip()), parts[-1])
 

@@ -1,4 +1,4 @@
-"""Reading what users' functions hand back: lists, arrays, tensors, generators and the numbers in them."""
+"""Reads what users' functions return: lists, arrays, tensors, generators and the numbers in them."""
 
 import math
 from collections.abc import Iterable, Mapping, Set
@@ -9,7 +9,7 @@ from typing import Any
 
 
 def as_number(value: Any) -> float | None:
-    """The value as a float, or None if it is not one number. Text is never a number."""
+    """Returns the value as a float, or None if it is not one number. Text is never a number."""
     value = _unwrap_array(value)
     if isinstance(value, list) and len(value) == 1:  # As from a model with one output.
         value = value[0]
@@ -22,7 +22,7 @@ def as_number(value: Any) -> float | None:
 
 
 def as_list(values: Any, limit: int) -> list[Any] | None:
-    """The entries of an ordered collection, or None for anything else. An iterator stops at `limit`."""
+    """Returns an ordered collection's entries, or else None. An iterator stops at `limit`."""
     values = _unwrap_array(values)
     if isinstance(values, list | tuple):
         return list(values)
