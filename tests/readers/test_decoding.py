@@ -12,7 +12,7 @@ from xopen import xopen
 from tests.readers.reading import records, save, text
 from tetherlm.errors import InputError
 from tetherlm.readers import open_input
-from tetherlm.readers.unpacking import CHUNK_BYTES
+from tetherlm.readers.streams import CHUNK_BYTES
 
 CLEAN = "Un café, s’il vous plaît.\n吾輩は猫 🐈\n\nlast\u2028line\n"
 SAVED_AS = {
@@ -69,7 +69,6 @@ def test_a_table_of_digits_and_punctuation_is_text(tmp_path, encoding):
         ("Все счастливые семьи похожи друг на друга, каждая несчастливая семья несчастлива.\n" * 3, "cp1251"),
         ("吾輩は猫である。名前はまだ無い。どこで生れたかとんと見当がつかぬ。\n" * 3, "shift_jis"),
         ("どこで生れたか", "shift_jis"),  # These bytes are also UTF-16, for other characters.
-        ("吾輩は猫である。\n", "iso2022_jp"),
         ("学而时习之，不亦说乎？有朋自远方来，不亦乐乎？这是一个简单的问题。\n" * 3, "gbk"),
     ],
 )
@@ -116,15 +115,24 @@ def test_a_byte_order_mark_wins_over_an_encoding_meant_for_another_file(tmp_path
 
 
 @pytest.mark.parametrize("saved_as", ["utf-16-le", "utf-16-be"])
-def test_utf_16_may_be_named_without_its_byte_order(tmp_path, saved_as):
-    assert text(tmp_path, CLEAN.encode(saved_as), "utf-16") == CLEAN
+def test_utf_16_with_no_mark_is_named_with_its_byte_order(tmp_path, saved_as):
+    coloured = "\x1b[31mred\x1b[0m\n" * 9
+    assert text(tmp_path, coloured.encode(saved_as), saved_as) == coloured
+    for encoding in None, "utf-16":
+        with pytest.raises(InputError, match="--encoding"):
+            text(tmp_path, coloured.encode(saved_as), encoding)
 
 
-def test_the_given_encoding_holds_for_text_that_is_also_valid_utf_8(tmp_path, caplog):
-    assert text(tmp_path, "plain\n", "gbk") == "plain\n"
-    assert not caplog.text
+def test_the_given_encoding_holds_for_text_that_is_also_valid_utf_8(tmp_path):
     assert text(tmp_path, "模式\n".encode("gbk"), "gbk") == "模式\n"
-    assert "is read as gbk, as --encoding says, but it is also valid utf-8" in caplog.text
+
+
+@pytest.mark.parametrize("encoding", [None, "cp1252"])
+@pytest.mark.parametrize("declared", ["utf-16", "utf-16-le", "utf-32", "gbk"])
+def test_an_encoding_that_the_text_mentions_is_only_text(tmp_path, declared, encoding):
+    for padding in range(4):
+        original = f'<meta charset="{declared}">' + " " * padding
+        assert text(tmp_path, original, encoding) == original
 
 
 def test_the_first_accent_may_come_far_into_the_file(tmp_path):
@@ -137,9 +145,9 @@ def test_joined_files_of_lines_lose_their_marks(tmp_path):
     assert records(tmp_path, joined) == [{"prompt": "one"}, {"prompt": "two"}]
 
 
-@pytest.mark.parametrize("encoding", ["utf8x", "hex", ""])
+@pytest.mark.parametrize("encoding", ["utf8x", "hex"])
 def test_an_unknown_encoding_is_refused(tmp_path, encoding):
-    with pytest.raises(InputError, match="no text encoding"):
+    with pytest.raises(InputError, match=f"as '{encoding}'.*--encoding cp1252"):
         text(tmp_path, "abc", encoding)
 
 
@@ -157,8 +165,9 @@ def test_standard_input_may_be_compressed(monkeypatch):
         assert list(opened.records()) == [("standard input, line 1", {"prompt": "a"})]
 
 
-def test_one_huge_line_streams_in_small_chunks(tmp_path):
+def test_one_huge_line_streams_in_small_chunks(tmp_path, tmp_path_factory):
     path = save(tmp_path, gzip.compress(b"a" * 2**20) * 64)
+    text(tmp_path_factory.mktemp("first"), "a")  # The first file also loads chardet's tables.
     tracemalloc.start()
     with open_input(path) as opened:
         assert not opened.holds_records

@@ -223,7 +223,7 @@ def test_a_bad_config_line_is_named_with_its_fix(tmp_path, line, message):
 
 
 def test_a_config_in_another_encoding_is_refused(tmp_path):
-    with pytest.raises(InputError, match=r"line 1.*not UTF-8 text. Save the file as UTF-8"):
+    with pytest.raises(InputError, match=r"line 1.*not UTF-8 text. Save it as UTF-8"):
         read_toml(save(tmp_path, 'system_prompt = "Réponds vite"\n'.encode("cp1252")))
 
 

@@ -1,4 +1,4 @@
-"""Store addresses, and keeping their passwords out of anything shown or saved."""
+"""Parses PostgreSQL addresses, and removes their passwords from anything shown or saved."""
 
 import re
 from dataclasses import dataclass, field

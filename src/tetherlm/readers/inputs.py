@@ -1,4 +1,4 @@
-"""One open input. Its content, never its name, decides how it is read."""
+"""Opens a user's file as text or as records. Its content, never its name, decides the format."""
 
 import itertools
 import logging
@@ -14,15 +14,14 @@ from pathlib import Path
 from typing import BinaryIO
 
 from tetherlm.errors import InputError, RunError
-from tetherlm.readers.decoding import decode, split_lines
 from tetherlm.readers.json_records import json_records, looks_like_json, looks_like_json_strings
 from tetherlm.readers.names import ANY_PROMPT_NAME, fold
 from tetherlm.readers.parquet import looks_like_parquet, parquet_records
 from tetherlm.readers.paths import STANDARD_INPUT, open_file
 from tetherlm.readers.records import LocatedRecords
+from tetherlm.readers.streams import FileStream, split_lines
 from tetherlm.readers.table_layout import TableLayout, find_table
 from tetherlm.readers.tables import table_records
-from tetherlm.readers.unpacking import Unpacked
 
 logger = logging.getLogger(__name__)
 
@@ -30,8 +29,8 @@ _SAMPLE_CHARACTERS = 2**15
 _DOCUMENT = re.compile(r"\s*(<!doctype html|<html[\s>]|<\?xml |\{\\rtf)", re.IGNORECASE)
 
 
-class Input:
-    """Read it once, through either `text` or `records`."""
+class InputFile:
+    """An open file, which can be read once, through either `text` or `records`."""
 
     def __init__(self, stream: BinaryIO, name: str, encoding: str | None, columns: Sequence[str]) -> None:
         self.name = name
@@ -39,17 +38,17 @@ class Input:
         self._prompt_names = (
             ANY_PROMPT_NAME | {fold(column.split(".")[0]) for column in columns} | set(map(fold, columns))
         )
-        self._unpacked = Unpacked(stream, name)
+        self._file = FileStream(stream, name)
         self._parquet_bytes_read = 0
-        self._is_parquet = looks_like_parquet(self._unpacked.head)
-        text = iter(()) if self._is_parquet else decode(self._unpacked, name, encoding)
+        self._is_parquet = looks_like_parquet(self._file.head)
+        text = iter(()) if self._is_parquet else self._file.text(encoding)
         self._head = next(text, "")
         self._text = itertools.chain([self._head] if self._head else [], text)
 
     @property
     def bytes_read(self) -> int:
         """How far reading has come, out of the file's size on disk."""
-        return max(self._unpacked.bytes_read, self._parquet_bytes_read)
+        return max(self._file.bytes_read, self._parquet_bytes_read)
 
     @cached_property
     def holds_records(self) -> bool:
@@ -100,7 +99,7 @@ class Input:
                 yield f"{self.name}, line {number}", {"prompt": prompt}
 
     def _parquet_records(self) -> LocatedRecords:
-        if self._stream.seekable() and not self._unpacked.is_compressed:
+        if self._stream.seekable() and not self._file.is_compressed:
             size = self._stream.seek(0, os.SEEK_END)
 
             def advance(share: float) -> None:
@@ -111,7 +110,7 @@ class Input:
         # Parquet's index is at its end, which a pipe or a compressed stream cannot jump to.
         try:
             with tempfile.TemporaryFile() as copy:
-                shutil.copyfileobj(self._unpacked.content, copy)
+                shutil.copyfileobj(self._file.content, copy)
                 copy.flush()
                 yield from parquet_records(copy, self.name, lambda share: None)
         except OSError as error:
@@ -124,12 +123,12 @@ class Input:
 @contextmanager
 def open_input(
     path: str | os.PathLike[str], encoding: str | None = None, *, columns: Sequence[str] = ()
-) -> Iterator[Input]:
-    """Open a file, or standard input for "-". `columns` mark a header, as the usual names do."""
+) -> Iterator[InputFile]:
+    """Open a file, or standard input for "-". A line that names one of `columns` is a header."""
     name = os.fspath(path)
     if name == STANDARD_INPUT:
-        yield Input(sys.stdin.buffer, "standard input", encoding, columns)
+        yield InputFile(sys.stdin.buffer, "standard input", encoding, columns)
         return
     with open_file(name) as stream:
         # A name that is not UTF-8 could be neither stored nor printed.
-        yield Input(stream, os.fsencode(name).decode(errors="backslashreplace"), encoding, columns)
+        yield InputFile(stream, os.fsencode(name).decode(errors="backslashreplace"), encoding, columns)

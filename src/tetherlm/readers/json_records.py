@@ -1,4 +1,4 @@
-"""JSON Lines, JSON arrays and indented objects one after another, all read as one stream of values."""
+"""Reads records from JSON Lines, from a JSON array, or from indented objects one after another."""
 
 import itertools
 import json
@@ -22,7 +22,7 @@ from tetherlm.text import excerpt
 
 _STRING = r'"(?:[^"\\\n]|\\.)*+"'
 # Near misses, such as Python's single quotes, count: they should get an error, not be taken for plain text.
-_OPENING = re.compile(
+_JSON_START = re.compile(
     rf"""\s*+(?:
         (?:\[\s*+)*+\{{\s*+(?:["'“]|\w+\s*:\s*["'“\[]|\}}\s*?(?:[\n,\]]|\Z)|//|/\*)
         | (?:\[\s*+)++(?:{_STRING}\s*+(?:,|\]\s*?(?:\n|\Z)|\]\s*[,\]])|\]\s*\Z|//|/\*)
@@ -34,7 +34,7 @@ _COMMENTS = re.compile(r"(?:\s*+(?:(?://|#|```).*|/\*(?s:.*?)\*/))*+")
 _OBJECT_LINE = re.compile(r'\s*\{\s*".*\},?\s*')
 _STRING_LINE = re.compile(rf"\s*{_STRING}\s*")
 # Byte-order marks are left between files that were joined.
-_GAP = re.compile(r"[\s,\ufeff\x1a]*")
+_BETWEEN_VALUES = re.compile(r"[\s,\ufeff\x1a]*")
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _LIST_NAMES = {"prompts", "questions"}
 # A value that is cut by the end of a chunk fails within this many characters of that end.
@@ -43,7 +43,7 @@ _LONGEST_TOKEN = 16
 
 def looks_like_json(head: str) -> bool:
     comments = _COMMENTS.match(head)
-    if _OPENING.match(head, comments.end() if comments else 0):
+    if _JSON_START.match(head, comments.end() if comments else 0):
         return True
     lines = [line for line in head.split("\n", 20)[:20] if line.strip()]
     return 2 * sum(bool(_OBJECT_LINE.fullmatch(line)) for line in lines) >= max(len(lines), 1)
@@ -57,14 +57,14 @@ def looks_like_json_strings(lines: list[str]) -> bool:
 
 
 def json_records(chunks: Iterator[str], name: str, prompt_names: frozenset[str]) -> LocatedRecords:
-    stream = _Stream(chunks, name)
+    stream = _JsonStream(chunks, name)
     first = True
     while opening := stream.next_character():
         location = stream.location()
         if opening == "[":
             yield from _array_records(stream, location, first)
         else:
-            value = stream.take_value(location)
+            value = stream.read_value(location)
             if first and (rows := _wrapped_rows(value, prompt_names)) and not stream.next_character():
                 for number, row in enumerate(rows, 1):
                     yield f"{name}, item {number}", as_record(row, f"{name}, item {number}")
@@ -78,15 +78,15 @@ def json_records(chunks: Iterator[str], name: str, prompt_names: frozenset[str])
         first = False
 
 
-def _array_records(stream: "_Stream", array_location: str, first: bool) -> LocatedRecords:
+def _array_records(stream: "_JsonStream", array_location: str, first: bool) -> LocatedRecords:
     """An array is the file's list of records, or, if it holds chat messages, one record."""
-    start, items = stream.taken, _array_items(stream, array_location)
+    start, items = stream.characters_read, _array_items(stream, array_location)
     for location, item in items:
         if _is_message(item):
             messages = [item]
             for _, message in items:
                 messages.append(message)
-                if stream.taken - start > MAX_RECORD_SIZE:
+                if stream.characters_read - start > MAX_RECORD_SIZE:
                     raise too_large(array_location)
             yield array_location, {"messages": messages}
         elif isinstance(item, str) and not first:
@@ -99,7 +99,7 @@ def _array_records(stream: "_Stream", array_location: str, first: bool) -> Locat
                 yield place, as_record(row, place)
 
 
-def _array_items(stream: "_Stream", array_location: str) -> Iterator[tuple[str, Any]]:
+def _array_items(stream: "_JsonStream", array_location: str) -> Iterator[tuple[str, Any]]:
     stream.position += 1
     number, last_line = 0, stream.line
     while (opening := stream.next_character()) != "]":
@@ -113,7 +113,7 @@ def _array_items(stream: "_Stream", array_location: str) -> Iterator[tuple[str, 
         if stream.line == last_line:
             location += f", item {number}"
         last_line = stream.line
-        yield location, stream.take_value(location)
+        yield location, stream.read_value(location)
     stream.position += 1
 
 
@@ -149,33 +149,31 @@ def _holds_columns(value: Any) -> bool:
     return isinstance(value, dict) and bool(value) and all(map(is_column, value.values()))
 
 
-class _RepeatedKeyError(ValueError):
-    pass
-
-
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _unique_fields(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = dict(pairs)
     if len(fields) < len(pairs):
-        raise _RepeatedKeyError(Counter(key for key, _ in pairs).most_common(1)[0][0])
+        raise KeyError(Counter(key for key, _ in pairs).most_common(1)[0][0])
     return fields
 
 
-class _Stream:
-    """A window on the text that holds the value being read."""
+_DECODER = json.JSONDecoder(
+    object_pairs_hook=_unique_fields, parse_constant=lambda word: None if word == "NaN" else float(word)
+)
+
+
+class _JsonStream:
+    """Feeds `json` one value at a time. Unlike ijson, it gives each value's line and accepts NaN."""
 
     def __init__(self, chunks: Iterator[str], name: str) -> None:
         self.position, self.line = 0, 1
-        self.taken = 0  # characters in the values read so far
+        self.characters_read = 0
         self._chunks, self._name = chunks, name
         self._text, self._counted = "", 0
-        self._decode = json.JSONDecoder(
-            object_pairs_hook=_object, parse_constant=lambda word: None if word == "NaN" else float(word)
-        ).raw_decode
 
     def next_character(self) -> str:
         """Move to the start of the next value; empty at the end of the file."""
         while True:
-            if gap := _GAP.match(self._text, self.position):
+            if gap := _BETWEEN_VALUES.match(self._text, self.position):
                 self.position = gap.end()
             if self.position < len(self._text):
                 return self._text[self.position]
@@ -187,10 +185,10 @@ class _Stream:
         self._counted = self.position
         return f"{self._name}, line {self.line}"
 
-    def take_value(self, location: str) -> Any:
+    def read_value(self, location: str) -> Any:
         while True:
             try:
-                value, end = self._decode(self._text, self.position)
+                value, end = _DECODER.raw_decode(self._text, self.position)
                 break
             except json.JSONDecodeError as error:
                 cut = error.msg.startswith("Unterminated") or len(self._text) - error.pos < _LONGEST_TOKEN
@@ -200,14 +198,12 @@ class _Stream:
                     raise self._invalid(error, location) from None
             except RecursionError:
                 raise too_deep(location) from None
-            except _RepeatedKeyError as error:
-                raise InputError(
-                    f"{location}: the field {excerpt(str(error))} appears twice. Keep one."
-                ) from None
+            except KeyError as error:
+                raise InputError(f"{location}: {excerpt(error.args[0])} appears twice. Keep one.") from None
             except ValueError:
                 raise InputError(f"{location}: a number has thousands of digits. Put it in quotes.") from None
         source, self.position = self._text[self.position : end], end
-        self.taken += len(source)
+        self.characters_read += len(source)
         if len(source) > MAX_RECORD_SIZE:
             raise too_large(location)
         # Walking the value is slow, so it is done only where the text shows that something could be wrong.

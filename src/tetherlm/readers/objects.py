@@ -1,4 +1,4 @@
-"""Records from Python: lists, generators, data frames and `datasets` objects."""
+"""Reads records from Python objects: lists, generators, data frames and `datasets` objects."""
 
 from collections.abc import Iterable, Mapping, Set
 from os.path import isfile

@@ -1,4 +1,4 @@
-"""Records from Parquet, a batch at a time."""
+"""Reads records from Parquet, a batch at a time."""
 
 import datetime
 import re

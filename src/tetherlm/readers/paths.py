@@ -1,4 +1,4 @@
-"""From the names that a user typed to the files that they mean."""
+"""Expands paths and folders into files, and explains a path that does not exist."""
 
 import difflib
 import os
@@ -16,7 +16,7 @@ _FILE_ENDING = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|txt|md|gz|bz2|xz|tom
 
 
 def expand_paths(paths: Iterable[str | os.PathLike[str]]) -> list[str]:
-    """The files meant by `paths`, in the order given; a folder's are sorted, less hidden ones and runs."""
+    """The files in `paths`, in the order given; a folder's are sorted, without hidden files or runs."""
     files: list[str] = []
     for given in paths:
         name = os.fspath(given)

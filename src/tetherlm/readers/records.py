@@ -1,4 +1,4 @@
-"""What a record is: a dict of JSON values, within limits."""
+"""A record is a dict of JSON values, with limits on its size and depth."""
 
 import datetime
 import decimal
@@ -42,21 +42,21 @@ def as_record(value: Any, location: str) -> Record:
 
 def json_value(value: Any, location: str) -> Any:
     """A copy of `value` made of JSON's types. NaN, a data frame's missing value, becomes None."""
-    room = MAX_RECORD_SIZE
+    remaining = MAX_RECORD_SIZE
 
     def convert(value: Any, depth: int, column: str | None) -> Any:
-        nonlocal room
-        room -= len(value) + 1 if isinstance(value, str) else 1
-        if room < 0:
+        nonlocal remaining
+        remaining -= len(value) + 1 if isinstance(value, str) else 1
+        if remaining < 0:
             raise too_large(location)
         if isinstance(value, str):
-            return _whole_characters(value, location)
+            return _without_surrogates(value, location)
         if value is None or isinstance(value, int):
             return value
         if isinstance(value, float):
             return None if math.isnan(value) else float(value)
         if not isinstance(value, Mapping | list | tuple):
-            return convert(_simpler(value, location, column), depth, column)
+            return convert(_to_builtin(value, location, column), depth, column)
         if depth > MAX_DEPTH:
             raise too_deep(location)
         if isinstance(value, Mapping):
@@ -69,7 +69,7 @@ def json_value(value: Any, location: str) -> Any:
     return convert(value, 1, None)
 
 
-def _whole_characters(text: str, location: str) -> str:
+def _without_surrogates(text: str, location: str) -> str:
     try:
         if not text.isascii():
             text.encode()
@@ -81,7 +81,7 @@ def _whole_characters(text: str, location: str) -> str:
     return text
 
 
-def _simpler(value: Any, location: str, column: str | None) -> Any:
+def _to_builtin(value: Any, location: str, column: str | None) -> Any:
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
     if isinstance(value, decimal.Decimal | datetime.timedelta | uuid.UUID):

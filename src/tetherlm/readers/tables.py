@@ -1,4 +1,4 @@
-"""Records from CSV and its kin. Every cell stays text, so 007 keeps its zeros."""
+"""Reads records from CSV and similar tables. Every cell stays text, so 007 keeps its zeros."""
 
 import csv
 import itertools
