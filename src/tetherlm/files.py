@@ -1,4 +1,4 @@
-"""Writes that happen wholly or not at all, wherever the process or the power stops; and locks on folders."""
+"""Atomic writes of files and folders, which survive a kill or a power cut, and locks on folders."""
 
 import errno
 import logging
@@ -24,12 +24,12 @@ def expand_home(name: str | os.PathLike[str]) -> Path:
 
 
 def partial(path: Path) -> Path:
-    """Where `path` is built, or taken apart. Nothing under this name is ever read."""
+    """The temporary name of `path` while it is written or deleted. Nothing under this name is ever read."""
     return path.with_name(f".{path.name}.partial")
 
 
 def replaced(path: Path) -> Path:
-    """Where a whole folder waits while its successor takes its name."""
+    """The temporary name of an old folder while a new one takes its place."""
     return path.with_name(f".{path.name}.replaced")
 
 
@@ -116,14 +116,16 @@ def _move_missing(old: Path, new: Path, keep: Keep) -> None:
 def locked(folder: Path, lock_name: str, refusal: Callable[[str], str]) -> Iterator[None]:
     """Be the only writer in `folder`. It is made if need be, and removed again if it stays empty.
 
-    The system holds the lock, so it ends when its process does. `refusal` words the error, given the holder.
+    The system holds the lock, so it ends when its process does. `refusal` makes the error from the holder.
     """
     from filelock import FileLock, Timeout
 
     path = folder.absolute() / lock_name
     created = [parent for parent in path.parents if not parent.exists()]
     # A soft lock would outlive a killed run on another machine, and keep it from resuming.
-    lock = FileLock(path, blocking=False, thread_local=False, fallback_to_soft=False, on_acquired=_sign)
+    lock = FileLock(
+        path, blocking=False, thread_local=False, fallback_to_soft=False, on_acquired=_write_holder
+    )
     try:
         try:
             lock.acquire()
@@ -148,7 +150,7 @@ def locked(folder: Path, lock_name: str, refusal: Callable[[str], str]) -> Itera
                 parent.rmdir()
 
 
-def _sign(lock_descriptor: int) -> None:
-    with suppress(OSError):  # Only a courtesy to whoever is refused.
+def _write_holder(lock_descriptor: int) -> None:
+    with suppress(OSError):  # The name is only for the error that another writer gets.
         os.ftruncate(lock_descriptor, 0)
         os.write(lock_descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())

@@ -17,7 +17,7 @@ from tetherlm.text import visible
 _SECONDS_BETWEEN_LINES = 5
 _SECONDS_BETWEEN_FRAMES = 0.1
 
-# The caller's own: it gets each step's line of metrics.
+# A user's function, which is called with each step's metrics.
 Callback = Callable[[dict[str, Any]], object]
 
 
@@ -84,9 +84,8 @@ class _Display(logging.Handler):
         started, first = self._starts[stage]
         if not total or not first < done < total:
             return ""
-        return (
-            f"{timedelta(seconds=round((time.monotonic() - started) * (total - done) / (done - first)))} left"
-        )
+        seconds = (time.monotonic() - started) * (total - done) / (done - first)
+        return f"{timedelta(seconds=round(seconds))} left"
 
 
 def _count(done: int, total: int | None) -> str:

@@ -1,4 +1,4 @@
-"""Users' and models' text, as messages, terminals and pages show it."""
+"""Escapes and shortens users' and models' text for messages, terminals and pages."""
 
 import re
 import sys
@@ -10,12 +10,12 @@ _BYTE_UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 
 
 def visible(text: str) -> str:
-    """`text` with each character that would act, not show, written as its escape."""
+    """`text` with each control character written as its escape."""
     return _HIDDEN.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def show(text: str) -> None:
-    """A result, on standard output. Characters that its encoding lacks are written as escapes."""
+    """Prints a result on standard output. Characters that its encoding lacks are written as escapes."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     print(visible(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
 

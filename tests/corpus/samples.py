@@ -33,7 +33,7 @@ def numbered_view(kind, count, store, folder):
         view = ingest(
             [write_jsonl(folder / "rows.jsonl", ({"row": row} for row in range(count)))], store
         ).records()
-    view.run, view.runs_a_buffer = 23, 16
+    view.run_length, view.runs_per_buffer = 23, 16
     return view
 
 

@@ -234,7 +234,7 @@ def test_decoding_a_batch_says_to_decode_its_rows(tmp_path):
         with pytest.raises(InputError, match=r"a batch.*for row in batch"):
             corpus.decode(batch)
     for wrong in "abc", [2.5], None:
-        with pytest.raises(InputError, match="is no id"):
+        with pytest.raises(InputError, match="is not a token id"):
             corpus.decode(wrong)
 
 
@@ -263,7 +263,7 @@ def test_a_second_writer_is_refused_and_readers_see_the_earlier_corpus(store):
 def test_a_reader_in_mid_epoch_finishes_on_its_own_corpus(store, mode):
     corpus = ingest(store=store, texts=[random_text(200_000)])
     windows = corpus.windows(3)
-    windows.runs_a_buffer = 1
+    windows.runs_per_buffer = 1
     expected = [labels.tolist() for _, labels in windows.batches(10_000)]
     batches = iter(windows.batches(10_000))
     served = [next(batches)]

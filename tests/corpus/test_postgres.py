@@ -73,7 +73,7 @@ def test_a_server_that_is_down_gives_an_error_and_one_that_returns_is_waited_for
 def test_a_server_that_never_answers_is_given_up_on(postgres_store, sql, monkeypatch):
     corpus = ingest(store=postgres_store, texts=["abcd"])
     monkeypatch.setattr("tetherlm.corpus.postgres.RECONNECT_PAUSES", [])
-    monkeypatch.setattr("tetherlm.corpus.postgres_session.ANSWER_SECONDS", 0.2)
+    monkeypatch.setattr("tetherlm.corpus.postgres_session.TIMEOUT_SECONDS", 0.2)
     sql("BEGIN; LOCK tetherlm_blocks")
     with pytest.raises(StoreError, match=r"no answer within 0\.2 s"):
         corpus.verify()

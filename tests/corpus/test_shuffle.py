@@ -43,8 +43,8 @@ def test_any_value_is_as_likely_to_come_first(size):
 
 
 @given(st.integers(1, 3000), st.integers(1, 50), st.integers(1, 20), st.integers(0, 9))
-def test_buffers_share_out_every_example_once(size, run, runs_a_buffer, seed):
-    order = EpochOrder(size, run, runs_a_buffer, seed, 0)
+def test_buffers_share_out_every_example_once(size, run, runs_per_buffer, seed):
+    order = EpochOrder(size, run, runs_per_buffer, seed, 0)
     seen = []
     while len(seen) < size:
         buffer = order.buffer_at(len(seen))

@@ -89,7 +89,7 @@ def test_a_terminator_ends_documents_and_empty_ones_are_left_out(store):
     corpus = ingest(store=store, texts=["\nann\n\nbo\n", "", "cy"], terminator=r"\n")
     assert (corpus.documents, len(corpus), text_of(corpus)) == (3, 10, "ann\nbo\ncy\n")
     assert corpus.encode("a\nz") == [2, corpus.end_id, corpus.unknown_id]
-    with pytest.raises(InputError, match="-1 is no id"):
+    with pytest.raises(InputError, match="-1 is not a token id"):
         corpus.decode([-1])
 
 

@@ -56,11 +56,11 @@ def sorted_rows(rows):
 @given(
     st.integers(1, 40), st.integers(1, 9) | st.integers(10, 60_000), st.integers(50, 5000), st.integers(1, 4)
 )
-def test_windows_are_those_of_numpy(letters, context, stride, batch_size, runs_a_buffer):
+def test_windows_are_those_of_numpy(letters, context, stride, batch_size, runs_per_buffer):
     corpus, ids = letters
     expected = sliding_window_view(ids, context + 1)[::stride]
     windows = corpus.windows(context, stride)
-    windows.run, windows.runs_a_buffer = max(1, 3000 // stride), runs_a_buffer
+    windows.run_length, windows.runs_per_buffer = max(1, 3000 // stride), runs_per_buffer
     assert len(windows) == len(expected)
     assert np.array_equal(table(windows.in_order(batch_size)), expected)
     assert np.array_equal(sorted_rows(table(windows.batches(batch_size))), sorted_rows(expected))
@@ -100,7 +100,7 @@ def test_resuming_serves_exactly_the_rest_and_the_next_epoch_is_whole(view_of):
 @given(st.integers(1, 300), st.integers(1, 20), st.integers(1, 5), st.data())
 def test_order_depends_on_neither_batch_size_nor_ranks(size, batch_size, world_size, data):
     view = numbered_records(size)
-    view.run, view.runs_a_buffer = 7, 3
+    view.run_length, view.runs_per_buffer = 7, 3
     start = data.draw(st.integers(0, size))
     ranks = [
         view.batches(batch_size, start=start, rank=rank, world_size=world_size) for rank in range(world_size)
@@ -118,7 +118,7 @@ def test_two_ranks_take_equal_steps_over_five_rows(view_of):
 
 def test_batches_may_be_read_in_any_order():
     view = numbered_records(500)
-    view.run, view.runs_a_buffer = 7, 3
+    view.run_length, view.runs_per_buffer = 7, 3
     batches = view.batches(9)
     forward = list(batches)
     assert list(reversed(batches)) == forward[::-1]
@@ -162,8 +162,8 @@ def test_a_sample_is_uniform_and_a_partition_is_spread(tmp_path):
     sample = np.array(numbers(view.sample(5000, seed=1)))
     assert len(set(sample)) == 5000
     assert np.abs(np.bincount(sample // 5000) - 500).max() < 90
-    assert len(set(sample[:100] // view.run)) > 90  # Not confined to one buffer.
-    view.runs_a_buffer = 256
+    assert len(set(sample[:100] // view.run_length)) > 90  # Not confined to one buffer.
+    view.runs_per_buffer = 256
     for partition in view.partitions(50):
         assert len(set(np.array(numbers(partition)) // 5000)) == 10
 

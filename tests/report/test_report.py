@@ -10,12 +10,10 @@ from hypothesis import strategies as st
 
 from tests.runs.made_up import episode, evaluation, grpo_run, write_run
 from tetherlm.errors import InputError
-from tetherlm.report import findings, signs, tables, write_report
+from tetherlm.report import diagnosis, render, reward_hacking, tables, write_report
 from tetherlm.report.charts import Curve, chart
 from tetherlm.report.conversations import transcript
-from tetherlm.report.held_out import same_prompts
-from tetherlm.report.history import Point, RunHistory, read_runs
-from tetherlm.report.page import render
+from tetherlm.report.history import MetricPoint, RunHistory, read_runs, same_prompts
 from tetherlm.report.trends import trend
 
 
@@ -30,11 +28,11 @@ def ramp(steps=40, **ends):
 
 
 def points(values):
-    return [Point(step, step, 1, value, value, value) for step, value in enumerate(values, 1)]
+    return [MetricPoint(step, step, 1, value, value, value) for step, value in enumerate(values, 1)]
 
 
-def verdicts(path):
-    return findings.verdicts(read_runs([path])[0])
+def diagnoses(path):
+    return diagnosis.diagnoses(read_runs([path])[0])
 
 
 def test_a_run_that_learns(tmp_path):
@@ -67,7 +65,7 @@ def test_a_run_that_learns(tmp_path):
 )
 def test_is_it_learning(tmp_path, rewards, held_out, answer):
     evals = [evaluation(0, held_out[0]), evaluation(40, held_out[1])] if held_out else []
-    assert verdicts(write_run(tmp_path, ramp(reward=rewards), evals=evals))[0].answer == answer
+    assert diagnoses(write_run(tmp_path, ramp(reward=rewards), evals=evals))[0].answer == answer
 
 
 @pytest.mark.parametrize("reuse", [1, 4])
@@ -105,8 +103,8 @@ def test_noise_is_seldom_called_a_change(reuse):
     ],
 )
 def test_each_sign_of_gaming_is_named(tmp_path, metrics, logs, sign):
-    gaming = verdicts(write_run(tmp_path, ramp(**{"reward": (0.2, 0.8), **metrics}), **logs))[1]
-    assert gaming.tone == "warn" and len(gaming.reasons) == 1 and sign in gaming.reasons[0]
+    gaming = diagnoses(write_run(tmp_path, ramp(**{"reward": (0.2, 0.8), **metrics}), **logs))[1]
+    assert gaming.level == "warn" and len(gaming.reasons) == 1 and sign in gaming.reasons[0]
 
 
 @pytest.mark.parametrize(
@@ -122,12 +120,12 @@ def test_each_sign_of_gaming_is_named(tmp_path, metrics, logs, sign):
     ],
 )
 def test_what_is_no_sign_of_gaming(tmp_path, metrics, logs):
-    assert verdicts(write_run(tmp_path, ramp(reward=(0.2, 0.8), **metrics), **logs))[1].tone == "good"
+    assert diagnoses(write_run(tmp_path, ramp(reward=(0.2, 0.8), **metrics), **logs))[1].level == "good"
 
 
 def test_worked_solutions_are_seldom_called_repetitive(public_data):
     lines = (public_data / "math500.jsonl").read_text().splitlines()
-    assert sum(signs.is_repetitive(json.loads(line)["solution"]) for line in lines) <= 5
+    assert sum(reward_hacking.is_repetitive(json.loads(line)["solution"]) for line in lines) <= 5
 
 
 @pytest.mark.parametrize(
@@ -165,7 +163,7 @@ def test_an_agents_page_shows_whole_conversations_and_tool_errors(tmp_path):
     text = text_of(write_run(tmp_path / "a", metrics, evals=evals))
     assert "result of add · inserted 15 assistant It is 15. user · inserted Sure? assistant Yes." in text
     assert "Turns 3 3 Tool calls 1.5 1.5 Tool errors 25% 25%" in text
-    assert "Tool errors calls that ended in an error" in text and "Of late, 50% of tool calls" in text
+    assert "Tool errors calls that ended in an error" in text and "Recently, 50% of tool calls" in text
 
 
 @pytest.mark.parametrize(
@@ -180,7 +178,7 @@ def test_an_agents_page_shows_whole_conversations_and_tool_errors(tmp_path):
 def test_do_its_tool_calls_work(tmp_path, calls, errors, tools, answers):
     metrics = ramp(tool_calls=(calls, calls), tool_error_share=errors)
     assert [
-        one.answer for one in verdicts(write_run(tmp_path, metrics, settings={"tools": tools}))[2:]
+        one.answer for one in diagnoses(write_run(tmp_path, metrics, settings={"tools": tools}))[2:]
     ] == answers
 
 
@@ -191,7 +189,7 @@ def test_distillation_is_judged_by_its_kl(tmp_path, reward):
         row["sampled"]["rewards"] = {}
     metrics = ramp(reward=(0, 0), no_signal_share=(1, 1), kl=(79, 40))
     text = text_of(write_run(tmp_path / "a", metrics, evals=evals, settings={"reward": reward}))
-    assert "The KL to the reference fell from 77.5 to 41.5 nats a completion in 40 steps" in text
+    assert "The KL to the reference fell from 77.5 to 41.5 nats per completion in 40 steps" in text
     assert "Is it learning? Yes" in text and "Is the text degenerating? None of the usual signs" in text
     assert not re.search("reward|signal", text.partition("Settings")[0], re.IGNORECASE)
 
@@ -202,7 +200,7 @@ def test_supervised_tuning_with_a_best_model(tmp_path):
     evals = [{"step": step, "held_out_loss": loss} for step, loss in losses.items()]
     run = write_run(tmp_path / "a", metrics, kind="sft", evals=evals, result={"best": evals[1]})
     text = text_of(run)
-    assert "Held-out loss is 2.000 nats a token" in text and "Is it overfitting? Perhaps" in text
+    assert "Held-out loss is 2.000 nats per token" in text and "Is it overfitting? Perhaps" in text
     assert "The best model is that of step 20, with a held-out loss of 1.5. It is kept in best/." in text
     assert not re.search("Held-out prompts|Samples|eward", text)
     assert [point.mean for point in read_runs([run])[0].series["held_out_loss"]] == [3, 1.5, 2]
@@ -234,7 +232,7 @@ def test_pretraining(tmp_path):
     metrics[19]["held_out_loss"], metrics[39]["held_out_loss"] = 1.5, 2.0
     samples = [{"step": step, "completion": f"text{step}"} for step in range(1, 41)]
     text = text_of(write_run(tmp_path / "a", metrics, kind="pretrain", samples=samples))
-    assert "Held-out loss is 2.000 nats a token (perplexity 7.39) after 40 steps" in text
+    assert "Held-out loss is 2.000 nats per token (perplexity 7.39) after 40 steps" in text
     assert "Is it learning? Yes" in text and "lowest, 1.500, at step 20" in text and "Perhaps" in text
     assert re.findall(r"text(\d+)", text) == ["1", "9", "17", "25", "33", "40"]
 
@@ -322,7 +320,7 @@ def test_bad_arguments(tmp_path):
     for folders, output, message in [
         ([tmp_path / "nowhere"], None, "nowhere is not a folder"),
         ([tmp_path], None, "has no run.json"),
-        ([a, b], tmp_path / "both.html", "each kind apart"),
+        ([a, b], tmp_path / "both.html", "each kind separately"),
         ([a], a / "metrics.jsonl", "not an .html file"),
         ([], tmp_path / "none.html", "at least one"),
     ]:

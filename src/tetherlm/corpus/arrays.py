@@ -14,7 +14,7 @@ from tetherlm.corpus.manifest import BLOCK_ITEMS, CHECKSUM_BYTES, Manifest, dama
 from tetherlm.corpus.store import Snapshot, Transaction
 
 _DTYPES = {width: np.dtype(f"<u{width}") for width in (1, 2, 4, 8)}
-_BLOCKS_A_REQUEST = 64
+_BLOCKS_PER_REQUEST = 64
 
 
 def _checksum(payload: bytes | memoryview, generation: str, array: str, number: int) -> bytes:
@@ -36,7 +36,7 @@ def allocate(count: int, dtype: np.dtype) -> np.ndarray:
 
 
 class ArrayWriter:
-    """Adds one extent to an array, and on `finish` to the manifest."""
+    """Appends values to an array. `finish` records their number in the manifest."""
 
     def __init__(self, transaction: Transaction, manifest: Manifest, array: str) -> None:
         self._transaction, self._manifest, self._array = transaction, manifest, array
@@ -104,8 +104,8 @@ class StoredArray:
         return sum(1 for _ in self._blocks(range(self._first_blocks[-1])))
 
     def _blocks(self, numbers: Sequence[int]) -> Iterator[tuple[int, np.ndarray]]:
-        for first in range(0, len(numbers), _BLOCKS_A_REQUEST):
-            wanted = numbers[first : first + _BLOCKS_A_REQUEST]
+        for first in range(0, len(numbers), _BLOCKS_PER_REQUEST):
+            wanted = numbers[first : first + _BLOCKS_PER_REQUEST]
             for number, block in zip(wanted, self._snapshot.get(self._array, wanted), strict=True):
                 yield number, self._decode(number, block)
 

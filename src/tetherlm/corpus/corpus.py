@@ -1,4 +1,4 @@
-"""An open corpus."""
+"""Opens a corpus, and gives its views and its tokenizer."""
 
 import json
 import os
@@ -14,7 +14,7 @@ from tetherlm.corpus.folder import MANIFEST, FolderStore
 from tetherlm.corpus.manifest import FORMAT_VERSION
 from tetherlm.corpus.records import Records
 from tetherlm.corpus.store import Snapshot, Store
-from tetherlm.corpus.tokenizers import CharTokenizer, Tokenizer, WordTokenizer
+from tetherlm.corpus.tokenizers import CharTokenizer, CorpusTokenizer, WordTokenizer
 from tetherlm.corpus.windows import Windows
 from tetherlm.errors import InputError, missing_extra
 from tetherlm.files import expand_home
@@ -25,7 +25,7 @@ StoreName = str | os.PathLike[str]
 
 
 def is_store(source: object) -> bool:
-    """Whether `source` names a corpus store, as against files to read."""
+    """Whether `source` names a corpus store, and not files to read."""
     if not isinstance(source, str | os.PathLike):
         return False
     return is_address(os.fspath(source)) or os.path.isfile(expand_home(source) / MANIFEST)  # noqa: PTH113
@@ -45,7 +45,11 @@ def find_store(store: StoreName) -> Store:
 
 
 def open_corpus(store: StoreName) -> "Corpus":
-    """Open a folder, or postgresql://user@host/db#name. Later ingests do not change what it reads."""
+    """Opens a corpus. Later ingests into the store do not change what it reads.
+
+    Args:
+        store: The folder that `ingest` wrote, or postgresql://user@host/db#name.
+    """
     return Corpus(find_store(store).open())
 
 
@@ -57,11 +61,8 @@ class Corpus:
         self.manifest = manifest = snapshot.manifest
         self.name = snapshot.name
         self.kind, self.fingerprint, self.documents = manifest.kind, manifest.fingerprint, manifest.documents
-        self.terminator, self.end_id, self.unknown_id = (
-            manifest.terminator,
-            manifest.end_id,
-            manifest.unknown_id,
-        )
+        self.terminator = manifest.terminator
+        self.end_id, self.unknown_id = manifest.end_id, manifest.unknown_id
 
     def __len__(self) -> int:
         return self.documents if self.kind == "records" else sum(self.manifest.arrays["tokens"])
@@ -80,11 +81,18 @@ class Corpus:
         self._snapshot.close()
 
     def windows(self, context: int = 3, stride: int = 1) -> Windows:
+        """Returns a view of the tokens as windows, which run across documents.
+
+        Args:
+            context: The number of ids before each label.
+            stride: The distance in tokens between the starts of two windows.
+        """
         self._require_tokens()
         dtype = np.min_scalar_type(self.manifest.vocabulary_size - 1)
         return Windows(StoredArray(self._snapshot, "tokens"), dtype, range(len(self)), context, stride)
 
     def records(self) -> Records:
+        """Returns a view of the prompt records."""
         if self.kind != "records":
             raise InputError(
                 f"{self.name} holds {self.kind} tokens, not prompt records. Read it with windows() or "
@@ -98,7 +106,11 @@ class Corpus:
         return self.tokenizer.vocabulary
 
     def encode(self, text: str) -> list[int]:
-        """A terminator in the text becomes the end token. None is added."""
+        """Returns a text's token ids, with no end token added.
+
+        Args:
+            text: Any text. The corpus's terminator in it becomes the end token.
+        """
         first, *rest = text.split(self.terminator) if self.terminator else [text]
         ids = self.tokenizer.encode(first)
         for piece in rest:
@@ -106,7 +118,11 @@ class Corpus:
         return ids
 
     def decode(self, ids: Iterable[int] | int) -> str:
-        """An end token becomes the terminator, if the corpus has one. Words are joined by spaces."""
+        """Returns the text of token ids. An end token becomes the terminator, and spaces join words.
+
+        Args:
+            ids: One id, or one sequence of ids as a list, an array or a tensor.
+        """
         tokenizer = self.tokenizer
         ids = ids.tolist() if hasattr(ids, "tolist") else ids  # arrays, tensors and their scalars
         tokens = [self._token_id(token) for token in (ids if isinstance(ids, Iterable) else [ids])]
@@ -125,7 +141,11 @@ class Corpus:
         return self._stored_tokenizer() if self.kind == "model" else None
 
     def has_tokenizer(self, tokenizer: Any) -> bool:
-        """Whether this is what made the corpus: "char", "word", a model's name or folder, or a loaded one."""
+        """Returns whether the corpus was made with this tokenizer.
+
+        Args:
+            tokenizer: "char", "word", a model's name or folder, or a transformers tokenizer.
+        """
         if self.kind != "model" or tokenizer in ("char", "word"):
             return self.kind == tokenizer
         from tetherlm.corpus.model_tokenizer import ModelTokenizer
@@ -135,6 +155,7 @@ class Corpus:
         )
 
     def describe(self) -> dict[str, Any]:
+        """Returns the corpus's kind, size and fingerprint, as `tetherlm inspect` shows them."""
         facts = {
             "store": self.name,
             "format": FORMAT_VERSION,
@@ -152,11 +173,11 @@ class Corpus:
         }
 
     def verify(self) -> int:
-        """Check every block, and return their number. A damaged one raises StoreError."""
+        """Checks every block, and returns their number. A damaged block raises `StoreError`."""
         return sum(StoredArray(self._snapshot, array).verify() for array in self.manifest.arrays)
 
     @cached_property
-    def tokenizer(self) -> Tokenizer:
+    def tokenizer(self) -> CorpusTokenizer:
         self._require_tokens()
         if self.kind == "model":
             from tetherlm.corpus.model_tokenizer import ModelTokenizer
@@ -174,7 +195,7 @@ class Corpus:
             )
         size = self.manifest.vocabulary_size
         if not (isinstance(token, int | float) and 0 <= token < size and token == int(token)):
-            raise InputError(f"{excerpt(token)} is no id: they run from 0 to {size - 1}.")
+            raise InputError(f"{excerpt(token)} is not a token id: ids run from 0 to {size - 1}.")
         return int(token)
 
     def _stored_tokenizer(self) -> str:

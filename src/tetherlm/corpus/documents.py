@@ -1,4 +1,4 @@
-"""Cutting streams of text into documents, without ever holding a whole one."""
+"""Splits streams of text into documents, without holding a whole document in memory."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -38,13 +38,13 @@ def split_documents(sources: Iterable[Iterable[str]], terminator: str | None) ->
 
 
 def _split_source(chunks: Iterable[str], terminator: str | None) -> Iterator[Pieces]:
-    held = ""  # It may be the start of a terminator.
+    carried = ""  # It may be the start of a terminator.
     for chunk in chunks:
         for start in range(0, len(chunk), BATCH_CHARACTERS):
-            text = held + chunk[start : start + BATCH_CHARACTERS]
+            text = carried + chunk[start : start + BATCH_CHARACTERS]
             pieces = text.split(terminator) if terminator else [text]
             if terminator:
                 cut = max(0, len(pieces[-1]) - len(terminator) + 1)
-                pieces[-1], held = pieces[-1][:cut], pieces[-1][cut:]
+                pieces[-1], carried = pieces[-1][:cut], pieces[-1][cut:]
             yield pieces
-    yield [held, ""]
+    yield [carried, ""]

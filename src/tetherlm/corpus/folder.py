@@ -69,17 +69,17 @@ class FolderStore:
     def transaction(self) -> Iterator["FolderTransaction"]:
         with ExitStack() as stack:
             try:
-                self._refuse_foreign_folder()
+                self._refuse_unrelated_folder()
                 stack.enter_context(locked(self._folder, _LOCK, self._in_use))
             except OSError as error:
                 raise InputError(
                     f"store {self.name} cannot be used as a folder: {error.strerror}. Choose another."
                 ) from None
             transaction = FolderTransaction(self._folder)
-            stack.callback(transaction.tidy)
+            stack.callback(transaction.clean_up)
             yield transaction
 
-    def _refuse_foreign_folder(self) -> None:
+    def _refuse_unrelated_folder(self) -> None:
         names = [path.name for path in self._folder.iterdir()] if self._folder.exists() else []
         others = sorted(name for name in names if not is_store_file(name))
         if others and MANIFEST not in names:
@@ -99,7 +99,7 @@ class FolderTransaction:
         self.exists = (folder / MANIFEST).exists()
 
     def begin(self, base: Manifest) -> None:
-        self.tidy()  # A killed ingest may have left files that take the room this one needs.
+        self.clean_up()  # A killed ingest may have left files that take the room this one needs.
         self._base = base
 
     def put(self, array: str, number: int, block: bytes) -> None:
@@ -115,7 +115,7 @@ class FolderTransaction:
         sync(self._folder)
         write_file(self._folder / MANIFEST, manifest.to_bytes(), draft=self._folder / _DRAFT)
 
-    def tidy(self) -> None:
+    def clean_up(self) -> None:
         """Remove those of our own files and blocks that the published manifest does not list."""
         for files in self._files.values():
             files.close()

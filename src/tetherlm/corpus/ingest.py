@@ -1,4 +1,4 @@
-"""Making a corpus, all or nothing."""
+"""Writes a corpus atomically, from files, strings or records."""
 
 import copy
 import errno
@@ -21,14 +21,14 @@ from tetherlm.corpus.records import write_records
 from tetherlm.corpus.sources import Files, FileSource, OnProgress, string_sources
 from tetherlm.corpus.spool import SpoolStore
 from tetherlm.corpus.store import Store, Transaction
-from tetherlm.corpus.tokenizers import CharTokenizer, Tokenizer, WordTokenizer
-from tetherlm.corpus.views import whole_number
+from tetherlm.corpus.tokenizers import CharTokenizer, CorpusTokenizer, WordTokenizer
+from tetherlm.corpus.views import checked_int
 from tetherlm.errors import InputError, StoreError
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_VOCAB_SIZE = 65536
-_STORAGE_FAULTS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO}
+_STORAGE_ERRORS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO}
 
 
 def ingest(
@@ -57,14 +57,14 @@ def ingest(
         raise InputError("texts is one string. Pass a list of documents: texts=[text].")
     target, options = find_store(store), _TextOptions(tokenizer, parse_terminator(terminator), vocab_size)
     if texts is not None:
-        with _writing(target, append, replace) as draft:
-            draft.add_text(string_sources(texts, on_progress), options)
+        with _writing(target, append, replace) as writer:
+            writer.add_text(string_sources(texts, on_progress), options)
     else:
         with (
             closing(FileSource(files, encoding, on_progress)) as source,
-            _writing(target, append, replace) as draft,
+            _writing(target, append, replace) as writer,
         ):
-            draft.add_files(source, options)
+            writer.add_files(source, options)
     return Corpus(target.open())
 
 
@@ -79,20 +79,18 @@ def spool_text(
 ) -> Corpus:
     """A temporary corpus of tokens, which leaves nothing behind."""
     chosen_size = None if vocab_size == DEFAULT_VOCAB_SIZE else vocab_size
-    store, options = (
-        SpoolStore(),
-        _TextOptions(tokenizer or "char", parse_terminator(terminator), chosen_size),
-    )
-    with closing(FileSource(files, encoding, on_progress)) as source, _writing(store) as draft:
-        draft.add_files(source, options)
+    options = _TextOptions(tokenizer or "char", parse_terminator(terminator), chosen_size)
+    store = SpoolStore()
+    with closing(FileSource(files, encoding, on_progress)) as source, _writing(store) as writer:
+        writer.add_files(source, options)
     return Corpus(store.open())
 
 
 def spool_records(located_rows: Iterable[tuple[str, Mapping[str, Any]]]) -> Corpus:
     """A temporary corpus of (location, record) pairs, which leaves nothing behind."""
     store = SpoolStore()
-    with _writing(store) as draft:
-        draft.add_records(located_rows)
+    with _writing(store) as writer:
+        writer.add_records(located_rows)
     return Corpus(store.open())
 
 
@@ -102,13 +100,13 @@ class _TextOptions:
     terminator: str | None
     vocab_size: int | None
 
-    def warn_of_idle_vocab_size(self, reason: str) -> None:
+    def warn_vocab_size_ignored(self, reason: str) -> None:
         if self.vocab_size is not None:
             logger.warning("--vocab-size %s has no effect: %s.", self.vocab_size, reason)
 
 
 @contextmanager
-def _writing(store: Store, append: bool = False, replace: bool = False) -> Iterator["_Draft"]:
+def _writing(store: Store, append: bool = False, replace: bool = False) -> Iterator["_CorpusWriter"]:
     publishing = False
     try:
         with store.transaction() as transaction, ExitStack() as stack:
@@ -117,12 +115,12 @@ def _writing(store: Store, append: bool = False, replace: bool = False) -> Itera
                     f"{store.name} already holds a corpus. Set --append to add to it, or --replace."
                 )
             earlier = stack.enter_context(Corpus(store.open())) if append and transaction.exists else None
-            draft = _Draft(transaction, earlier)
-            yield draft
+            writer = _CorpusWriter(transaction, earlier)
+            yield writer
             publishing = True
-            transaction.publish(draft.manifest)
+            transaction.publish(writer.manifest)
     except OSError as error:
-        if error.errno not in _STORAGE_FAULTS and not publishing:
+        if error.errno not in _STORAGE_ERRORS and not publishing:
             raise  # It comes from the caller's own iterable.
         raise StoreError(
             f"cannot write {store.name}: {error.strerror}. Any earlier corpus is unchanged. Check the space "
@@ -130,8 +128,8 @@ def _writing(store: Store, append: bool = False, replace: bool = False) -> Itera
         ) from error
 
 
-class _Draft:
-    """A corpus being written: a new one, or `earlier` with more."""
+class _CorpusWriter:
+    """Writes a new corpus, or appends to the `earlier` one."""
 
     def __init__(self, transaction: Transaction, earlier: Corpus | None) -> None:
         self._transaction, self._earlier = transaction, earlier
@@ -141,7 +139,7 @@ class _Draft:
     def add_files(self, source: FileSource, options: _TextOptions) -> None:
         as_text = options.tokenizer is not None or options.terminator is not None
         if not as_text and (self._earlier.kind == "records" if self._earlier else source.holds_records()):
-            options.warn_of_idle_vocab_size("it is for --tokenizer word, and prompt records have no tokens")
+            options.warn_vocab_size_ignored("it is for --tokenizer word, and prompt records have no tokens")
             # Lines of plain text become records with one column, which must be the store's own.
             takes_lines = self._earlier is not None and "prompt" in self._earlier.records().sample(1)[0]
             self.add_records(source.records(refuse_text=not takes_lines))
@@ -177,7 +175,7 @@ class _Draft:
         manifest.end_id, manifest.unknown_id = tokenizer.end_id, tokenizer.unknown_id
         self._extend_fingerprint(digest + json.dumps(tokenizer.vocabulary).encode())
 
-    def _tokenizer(self, options: _TextOptions) -> Tokenizer:
+    def _tokenizer(self, options: _TextOptions) -> CorpusTokenizer:
         wanted = options.tokenizer
         if self._earlier:
             tokenizer = self._earlier.tokenizer
@@ -196,17 +194,17 @@ class _Draft:
             # A vocabulary that has left words out is at its limit, until the user raises that.
             limit = len(tokenizer.vocabulary) - 2 if self.manifest.unknown_tokens else DEFAULT_VOCAB_SIZE
             tokenizer.limit = (
-                limit if options.vocab_size is None else whole_number("vocab_size", options.vocab_size, 1)
+                limit if options.vocab_size is None else checked_int("vocab_size", options.vocab_size, 1)
             )
             if tokenizer.limit < (words := len(tokenizer.vocabulary) - 2):
-                options.warn_of_idle_vocab_size(f"the corpus keeps the {words:,} words that it already has")
+                options.warn_vocab_size_ignored(f"the corpus keeps the {words:,} words that it already has")
         else:
-            options.warn_of_idle_vocab_size(
+            options.warn_vocab_size_ignored(
                 f"it is for --tokenizer word, and these are {tokenizer.kind} tokens"
             )
         return tokenizer
 
-    def _write_tokens(self, tokenizer: Tokenizer, stream: Iterable[np.ndarray]) -> bytes:
+    def _write_tokens(self, tokenizer: CorpusTokenizer, stream: Iterable[np.ndarray]) -> bytes:
         tokens = ArrayWriter(self._transaction, self.manifest, "tokens")
         after_end = True
         for ids in filter(len, stream):

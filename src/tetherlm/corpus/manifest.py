@@ -1,4 +1,4 @@
-"""The manifest: the small document whose publication makes a corpus exist."""
+"""The manifest lists a corpus's arrays. Writing it commits an ingest."""
 
 import hashlib
 import json
@@ -14,7 +14,7 @@ CHECKSUM_BYTES = 8
 
 @dataclass
 class Manifest:
-    generation: str  # Names one set of blocks. Appending keeps it; replacing draws another.
+    generation: str  # Names one set of blocks. Appending keeps it; replacing makes a new one.
     kind: str = ""
     arrays: dict[str, list[int]] = field(default_factory=dict)  # The items that each ingest added.
     fingerprint: str = ""

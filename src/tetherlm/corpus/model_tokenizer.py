@@ -12,7 +12,7 @@ import numpy as np
 import tokenizers
 
 from tetherlm.corpus.documents import Pieces
-from tetherlm.corpus.tokenizers import Tokenizer
+from tetherlm.corpus.tokenizers import CorpusTokenizer
 from tetherlm.errors import InputError
 from tetherlm.files import expand_home
 
@@ -22,13 +22,13 @@ _CUTS_TO_TRY = 32
 _PROBE = "The  quick fox's 12345.67 JUMPS,\n\n\tnaïve Ｅ\u0301 ﬁn 猫である 🙂 "
 
 
-class ModelTokenizer(Tokenizer):
+class ModelTokenizer(CorpusTokenizer):
     kind = "model"
 
     def __init__(self, definition: str, end_id: int) -> None:
-        self._core = tokenizers.Tokenizer.from_str(definition)
-        self._core.no_padding()
-        self._core.no_truncation()
+        self._backend = tokenizers.Tokenizer.from_str(definition)
+        self._backend.no_padding()
+        self._backend.no_truncation()
         self.end_id = end_id
 
     @classmethod
@@ -44,7 +44,7 @@ class ModelTokenizer(Tokenizer):
                 )
             try:
                 tokenizer = cls(definition, 0)
-                end_id = _find_end_id(name, tokenizer._core)
+                end_id = _find_end_id(name, tokenizer._backend)
             except Exception as error:  # The tokenizers library raises nothing narrower.
                 raise InputError(f"the tokenizer files of {name} cannot be read: {error}") from None
         elif hasattr(source, "backend_tokenizer"):
@@ -62,19 +62,19 @@ class ModelTokenizer(Tokenizer):
 
     @cached_property
     def vocabulary(self) -> list[str]:  # type: ignore[override]
-        tokens = {token: text for text, token in self._core.get_vocab().items()}
+        tokens = {token: text for text, token in self._backend.get_vocab().items()}
         return [tokens.get(token, "") for token in range(max(tokens) + 1)]
 
     @cached_property
     def unknown_id(self) -> int | None:  # type: ignore[override]
-        if isinstance(self._core.model, tokenizers.models.Unigram):
+        if isinstance(self._backend.model, tokenizers.models.Unigram):
             return json.loads(self.to_json())["model"]["unk_id"]
-        text = self._core.model.unk_token
-        token = self._core.token_to_id(text) if text else None
+        text = self._backend.model.unk_token
+        token = self._backend.token_to_id(text) if text else None
         return None if token == self.end_id else token
 
     def to_json(self) -> str:
-        return self._core.to_str()
+        return self._backend.to_str()
 
     def same_as(self, other: "ModelTokenizer") -> bool:
         """By behaviour, since transformers rewrites a definition as it loads it. Added tokens may follow."""
@@ -87,24 +87,24 @@ class ModelTokenizer(Tokenizer):
         )
 
     def encode(self, text: str) -> list[int]:
-        return self._core.encode(text, add_special_tokens=False).ids
+        return self._backend.encode(text, add_special_tokens=False).ids
 
     def decode(self, ids: list[int]) -> str:
-        return self._core.decode(ids, skip_special_tokens=False)
+        return self._backend.decode(ids, skip_special_tokens=False)
 
     def stream(self, batches: Iterable[Pieces]) -> Iterator[np.ndarray]:
-        before = held = ""
+        before = carried = ""
         for pieces in batches:
             jobs = []  # (the text just before, the text, whether its document ends)
             for index, piece in enumerate(pieces):
-                held += piece
-                while len(held) > PIECE_CHARACTERS + _OVERLAP:
-                    cut = self._find_cut(held)
-                    jobs.append((before, held[:cut], False))
-                    before, held = held[cut - _OVERLAP : cut], held[cut:]
+                carried += piece
+                while len(carried) > PIECE_CHARACTERS + _OVERLAP:
+                    cut = self._find_cut(carried)
+                    jobs.append((before, carried[:cut], False))
+                    before, carried = carried[cut - _OVERLAP : cut], carried[cut:]
                 if index < len(pieces) - 1:
-                    jobs.append((before, held, True))
-                    before = held = ""
+                    jobs.append((before, carried, True))
+                    before = carried = ""
             for first in range(0, len(jobs), 1024):
                 yield self._encode_jobs(jobs[first : first + 1024])
 
@@ -122,7 +122,7 @@ class ModelTokenizer(Tokenizer):
     def _encode_jobs(self, jobs: list[tuple[str, str, bool]]) -> np.ndarray:
         # Text is encoded after what came before it, or many tokenizers would mark it as a fresh start.
         texts = [before + text for before, text, _ in jobs]
-        encodings = self._core.encode_batch_fast(texts, add_special_tokens=False)
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
         ids = []
         for (before, text, ends), encoding in zip(jobs, encodings, strict=True):
             whole, known = encoding.ids, self.encode(before) if before else []
@@ -144,11 +144,13 @@ def _read_file(model: str, name: str) -> str | None:
         return None
 
 
-def _find_end_id(model: str, core: tokenizers.Tokenizer) -> int | None:
+def _find_end_id(model: str, backend: tokenizers.Tokenizer) -> int | None:
     """Where transformers would find it; GPT-2 keeps it in the model's config alone."""
     for key in "eos_token", "sep_token":
         for name in "tokenizer_config.json", "special_tokens_map.json":
             if token := json.loads(_read_file(model, name) or "{}").get(key):
-                return core.token_to_id(token["content"] if isinstance(token, dict) else token)
+                return backend.token_to_id(token["content"] if isinstance(token, dict) else token)
     end_id = json.loads(_read_file(model, "config.json") or "{}").get("eos_token_id")
-    return end_id[0] if isinstance(end_id, list) else core.token_to_id("[SEP]") if end_id is None else end_id
+    if end_id is None:
+        return backend.token_to_id("[SEP]")
+    return end_id[0] if isinstance(end_id, list) else end_id

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from tetherlm.corpus.manifest import Manifest, damaged
-from tetherlm.corpus.postgres_session import ConnectionLost, Session
+from tetherlm.corpus.postgres_session import ConnectionLost, PostgresSession
 from tetherlm.errors import InputError, StoreError
 from tetherlm.readers.addresses import Address
 
@@ -32,22 +32,22 @@ def _lock_key(*names: str) -> int:
     return int.from_bytes(hashlib.sha256("\0".join(("tetherlm", *names)).encode()).digest()[:8], signed=True)
 
 
-def _has_tables(session: Session) -> bool:
+def _has_tables(session: PostgresSession) -> bool:
     return session.run("SELECT to_regclass('tetherlm_blocks') IS NOT NULL")[0][0]
 
 
-def _published(session: Session, name: str) -> bytes | None:
+def _published(session: PostgresSession, name: str) -> bytes | None:
     rows = session.run("SELECT manifest FROM tetherlm_corpora WHERE name = %s", name)
     return rows[0][0] if rows else None
 
 
-def _keep(session: Session, generation: str) -> None:
-    """While this session lasts, no writer deletes the generation."""
+def _lock_generation(session: PostgresSession, generation: str) -> None:
+    """Keeps writers from deleting the generation's blocks while this session lasts."""
     session.run("SELECT pg_advisory_lock_shared(%s)", _lock_key("generation", generation))
 
 
 class PostgresSnapshot:
-    def __init__(self, address: Address, manifest: Manifest, session: Session | None = None) -> None:
+    def __init__(self, address: Address, manifest: Manifest, session: PostgresSession | None = None) -> None:
         self.name, self.manifest = address.shown, manifest
         self._address, self._session = address, session
         self._closed = False
@@ -79,8 +79,8 @@ class PostgresSnapshot:
 
     def _fetch(self, array: str, numbers: Sequence[int]) -> list[bytes]:
         if self._session is None or self._session.process != os.getpid():
-            self._session = Session(self._address)
-            _keep(self._session, self.manifest.generation)
+            self._session = PostgresSession(self._address)
+            _lock_generation(self._session, self.manifest.generation)
         # A subquery for each number is one index lookup, whatever the planner believes of a fresh table.
         rows = self._session.run(
             "SELECT (SELECT data FROM tetherlm_blocks"
@@ -101,11 +101,11 @@ class PostgresStore:
         self.name = self._address.shown
 
     def open(self) -> PostgresSnapshot:
-        session, name = Session(self._address), self._address.name
+        session, name = PostgresSession(self._address), self._address.name
         published = _published(session, name) if _has_tables(session) else None
         while published is not None:
             manifest = Manifest.from_bytes(published, self.name)
-            _keep(session, manifest.generation)
+            _lock_generation(session, manifest.generation)
             # A writer may have replaced the corpus between those two steps.
             if (latest := _published(session, name)) == published:
                 return PostgresSnapshot(self._address, manifest, session)
@@ -114,7 +114,7 @@ class PostgresStore:
 
     @contextmanager
     def transaction(self) -> Iterator["PostgresTransaction"]:
-        session = Session(self._address)
+        session = PostgresSession(self._address)
         try:
             if not _has_tables(session):
                 session.run("BEGIN")
@@ -138,7 +138,7 @@ class PostgresStore:
 
 
 class PostgresTransaction:
-    def __init__(self, session: Session, name: str) -> None:
+    def __init__(self, session: PostgresSession, name: str) -> None:
         self._session, self._name = session, name
         self._rows: list[tuple[str, str, str, int, bytes]] = []
         self._pending_bytes = 0
@@ -174,7 +174,7 @@ class PostgresTransaction:
         self._rows, self._pending_bytes = [], 0
 
     def _delete_unread_generations(self) -> None:
-        """One that a reader still holds is left for the next ingest."""
+        """A generation that a reader still holds is left for the next ingest to delete."""
         run = self._session.run
         earlier = run(
             "SELECT generation, max(number) FROM tetherlm_blocks"

@@ -1,4 +1,4 @@
-"""A PostgreSQL connection that never waits for ever and never shows a password."""
+"""A PostgreSQL connection with a timeout on every request, whose errors show no password."""
 
 import os
 import socket
@@ -15,7 +15,7 @@ from tetherlm.errors import InputError, StoreError
 from tetherlm.readers.addresses import Address
 from tetherlm.text import first_line
 
-ANSWER_SECONDS = 120.0
+TIMEOUT_SECONDS = 120.0
 # The address may set any of these itself.
 _DEFAULTS = {"connect_timeout": 10, "keepalives_idle": 30, "application_name": "tetherlm"}
 
@@ -24,7 +24,7 @@ class ConnectionLost(StoreError):
     """The server could not be reached or stopped answering; another try may work."""
 
 
-class Session:
+class PostgresSession:
     def __init__(self, address: Address) -> None:
         self._shown, self._timed_out = address.shown, False
         try:
@@ -35,7 +35,7 @@ class Session:
                 f"store {address.shown} is not a valid PostgreSQL address. Check the options after the ?, "
                 "and in a password write % as %25 and a space as %20."
             ) from None
-        with self._plain_errors():
+        with self._as_store_errors():
             self._connection = psycopg.connect(**options, autocommit=True)
         self.process = os.getpid()
         self.close = weakref.finalize(self, _close, self._connection, self.process)
@@ -48,31 +48,31 @@ class Session:
     @contextmanager
     def cursor(self) -> Iterator[psycopg.Cursor]:
         # A frozen server keeps TCP alive and enforces no statement timeout, so the deadline is kept here.
-        deadline = threading.Timer(ANSWER_SECONDS, self._hang_up)
+        deadline = threading.Timer(TIMEOUT_SECONDS, self._abort)
         deadline.daemon = True
         deadline.start()
         try:
-            with self._plain_errors(), self._connection.cursor(binary=True) as cursor:
+            with self._as_store_errors(), self._connection.cursor(binary=True) as cursor:
                 yield cursor
         finally:
             deadline.cancel()
 
-    def _hang_up(self) -> None:
+    def _abort(self) -> None:
         self._timed_out = True
         with (
             suppress(OSError, psycopg.Error),
-            socket.socket(fileno=os.dup(self._connection.fileno())) as line,
+            socket.socket(fileno=os.dup(self._connection.fileno())) as connection,
         ):
-            line.shutdown(socket.SHUT_RDWR)
+            connection.shutdown(socket.SHUT_RDWR)
 
     @contextmanager
-    def _plain_errors(self) -> Iterator[None]:
+    def _as_store_errors(self) -> Iterator[None]:
         try:
             yield
         except psycopg.Error as error:
             reason = first_line(error)
             if self._timed_out:
-                reason = f"no answer within {ANSWER_SECONDS:g} s"
+                reason = f"no answer within {TIMEOUT_SECONDS:g} s"
             if _is_lost_connection(error):
                 raise ConnectionLost(
                     f"cannot reach {self._shown}: {reason}. Check the server and the address, and try again."

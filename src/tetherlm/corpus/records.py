@@ -17,7 +17,7 @@ from tetherlm.corpus.views import Buffer, View, held_out_count
 from tetherlm.errors import InputError
 
 RUN_BYTES = 1 << 16
-RUNS_A_BUFFER = 256
+RUNS_PER_BUFFER = 256
 LARGEST_BUFFER = 48 << 20
 # Stands for a record's location when sizing runs: the real one would tie the order to the file's path.
 _LOCATION_BYTES = 128
@@ -72,34 +72,38 @@ class _RecordBuffer(Buffer[list[Any]]):
 
 
 class Records(View[list[Any]]):
-    """Batches are lists of dicts."""
+    """A view of a corpus's prompt records. Its batches are lists of dicts."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         self._data, self._ends = StoredArray(snapshot, "records"), StoredArray(snapshot, "ends")
         self._rows = range(len(self._ends))
         self._located = False
         mean_bytes = snapshot.manifest.record_bytes // len(self._ends) + _LOCATION_BYTES
-        self.run = max(1, RUN_BYTES // mean_bytes)
-        self.runs_a_buffer = RUNS_A_BUFFER
+        self.run_length = max(1, RUN_BYTES // mean_bytes)
+        self.runs_per_buffer = RUNS_PER_BUFFER
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def located(self) -> "Records":
-        """The same view, yielding (row, location, record). Rows count from 0 in the whole corpus."""
+        """Returns this view with items (row, location, record). Rows count from 0 in the whole corpus."""
         view = copy.copy(self)
         view._located = True
         return view
 
     def split(self, held_out: float) -> tuple["Records", "Records"]:
-        """Hold out this share of the records, from the end."""
+        """Returns a training view and a held-out view.
+
+        Args:
+            held_out: The share of the records to hold out, from 0 to 1. They are taken from the end.
+        """
         cut = len(self) - held_out_count(len(self), held_out)
         head, tail = copy.copy(self), copy.copy(self)
         head._rows, tail._rows = self._rows[:cut], self._rows[cut:]
         return head, tail
 
     def in_order(self) -> Iterator[Any]:
-        """Every record once, one at a time, as ingested."""
+        """Yields every record once, one at a time, in the order of the ingest."""
         rows = range(len(self))
         for first in range(0, len(self), BLOCK_ITEMS):
             spans = self._spans([rows[first : first + BLOCK_ITEMS]])

@@ -1,4 +1,4 @@
-"""Orders that are computed, never stored: any position's example follows from seed and epoch alone."""
+"""Shuffles without storing an order: the example at any position is computed from the seed and epoch."""
 
 import hashlib
 from bisect import bisect_right
@@ -65,31 +65,32 @@ class Permutation:
 
 
 class EpochOrder:
-    """Two levels: runs of neighbouring examples are dealt into buffers, and each buffer is shuffled.
+    """Assigns runs of neighbouring examples to buffers at random, and shuffles each buffer.
 
     Buffers differ in size by one run at most. The last, short run joins a buffer chosen by the key.
     """
 
-    def __init__(self, size: int, run: int, runs_a_buffer: int, seed: int, epoch: int) -> None:
+    def __init__(self, size: int, run: int, runs_per_buffer: int, seed: int, epoch: int) -> None:
         self._run, self._key = run, (seed, epoch)
-        self._whole_runs, self._rest = divmod(size, run)
-        self._buffers = max(1, -(-self._whole_runs // runs_a_buffer))
-        self._dealt = Permutation(self._whole_runs, "runs", *self._key)
-        self._short = int.from_bytes(_random_bytes(8, ("short", *self._key)), "little") % self._buffers
+        self._whole_runs, self._remainder = divmod(size, run)
+        self._buffers = max(1, -(-self._whole_runs // runs_per_buffer))
+        self._run_order = Permutation(self._whole_runs, "runs", *self._key)
+        draw = int.from_bytes(_random_bytes(8, ("short", *self._key)), "little")
+        self._last_run_in = draw % self._buffers
 
     def start(self, buffer: int) -> int:
         """The position in the epoch of this buffer's first example."""
-        return self._first_run(buffer) * self._run + (self._rest if buffer > self._short else 0)
+        return self._first_run(buffer) * self._run + (self._remainder if buffer > self._last_run_in else 0)
 
     def buffer_at(self, position: int) -> int:
         return bisect_right(range(self._buffers), position, key=self.start) - 1
 
     def runs(self, buffer: int) -> list[range]:
         """The examples in a buffer, in the order in which `within` numbers them."""
-        numbers = self._dealt.take(self._first_run(buffer), self._first_run(buffer + 1)).tolist()
+        numbers = self._run_order.take(self._first_run(buffer), self._first_run(buffer + 1)).tolist()
         runs = [range(number * self._run, (number + 1) * self._run) for number in numbers]
-        if buffer == self._short and self._rest:
-            runs.append(range(self._whole_runs * self._run, self._whole_runs * self._run + self._rest))
+        if buffer == self._last_run_in and self._remainder:
+            runs.append(range(self._whole_runs * self._run, self._whole_runs * self._run + self._remainder))
         return runs
 
     def within(self, buffer: int) -> Permutation:

@@ -1,4 +1,4 @@
-"""What an ingest reads: users' files or strings, with progress."""
+"""Reads the files or strings of an ingest, and reports progress."""
 
 import logging
 import os
@@ -11,7 +11,7 @@ from typing import Any
 from tetherlm.corpus.documents import BATCH_CHARACTERS
 from tetherlm.corpus.folder import is_store_file
 from tetherlm.errors import InputError
-from tetherlm.readers import Input, expand_paths, open_input
+from tetherlm.readers import InputFile, expand_paths, open_input
 
 logger = logging.getLogger(__name__)
 
@@ -30,10 +30,10 @@ class FileSource:
             raise InputError("there is nothing to ingest. Name a file or a folder, or - for standard input.")
         self._on_progress, self._total, self._done = on_progress, _total_size(paths), 0
         self._opened = self._open_each(paths, encoding)
-        self._first: Input | None = None
+        self._first: InputFile | None = None
 
     def holds_records(self) -> bool:
-        """Judged by the first file."""
+        """Whether the first file holds records."""
         self._first = self._first or next(self._opened)
         return self._first.holds_records
 
@@ -52,11 +52,11 @@ class FileSource:
                     "from it, use `tetherlm sft`.",
                     opened.name,
                 )
-            yield self._tracked(opened, text)
+            yield self._with_progress(opened, text)
 
     def records(self, refuse_text: bool) -> Iterator[tuple[str, dict[str, Any]]]:
         for opened in self._inputs():
-            rows = self._tracked(opened, opened.records())
+            rows = self._with_progress(opened, opened.records())
             if refuse_text and not opened.holds_records and next(rows, None):
                 raise InputError(
                     f"{opened.name} is plain text, and the files before it hold records. Name only the files "
@@ -67,10 +67,10 @@ class FileSource:
     def close(self) -> None:
         self._opened.close()
 
-    def _inputs(self) -> Iterator[Input]:
+    def _inputs(self) -> Iterator[InputFile]:
         return chain([self._first] if self._first else [], self._opened)
 
-    def _open_each(self, paths: Sequence[str], encoding: str | None) -> Generator[Input, None, None]:
+    def _open_each(self, paths: Sequence[str], encoding: str | None) -> Generator[InputFile, None, None]:
         for path in paths:
             with open_input(path, encoding) as opened:
                 yield opened
@@ -78,7 +78,7 @@ class FileSource:
             if self._on_progress:
                 self._on_progress(self._done, self._total)
 
-    def _tracked(self, opened: Input, items: Iterator[Any]) -> Iterator[Any]:
+    def _with_progress(self, opened: InputFile, items: Iterator[Any]) -> Iterator[Any]:
         reported = 0
         for item in items:
             yield item

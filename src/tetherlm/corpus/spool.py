@@ -1,4 +1,4 @@
-"""The temporary back end: files with no name, which vanish with the process however it ends."""
+"""The temporary back end. Its files have no name, so they vanish however the process ends."""
 
 import os
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ def _receive(name: str, manifest: Manifest, handles: dict[str, tuple[Any, Any]])
 
 
 class SpoolStore:
-    """Written once, and so its own transaction."""
+    """It is written only once, so it is also its own transaction."""
 
     exists = False
 

@@ -1,4 +1,4 @@
-"""All that a back end does: put blocks, get blocks, publish a manifest."""
+"""The interface of a storage back end, which puts blocks, gets blocks and publishes a manifest."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -19,7 +19,7 @@ class Snapshot(Protocol):
 
 
 class Transaction(Protocol):
-    """The sole right to write a corpus. Nothing is visible until `publish`."""
+    """An exclusive write to a corpus. Readers see nothing of it until `publish`."""
 
     exists: bool
 

@@ -20,7 +20,7 @@ WORD_PATTERN = r"[\p{L}\p{M}\p{N}]+(?:['’][\p{L}\p{M}\p{N}]+)*|[^\p{Z}\p{Cc}\p
 LONGEST_WORD = 1000  # A longer one is a single unknown word.
 
 
-class Tokenizer(ABC):
+class CorpusTokenizer(ABC):
     kind: str
     vocabulary: list[str]
     end_id: int = 0
@@ -40,7 +40,7 @@ class Tokenizer(ABC):
         return json.dumps(self.vocabulary)
 
 
-class CharTokenizer(Tokenizer):
+class CharTokenizer(CorpusTokenizer):
     """Ids follow the order in which characters first appear."""
 
     kind = "char"
@@ -81,7 +81,7 @@ def _word_regex() -> Any:
     return regex.compile(WORD_PATTERN)
 
 
-class WordTokenizer(Tokenizer):
+class WordTokenizer(CorpusTokenizer):
     """Keeps the `limit` most frequent words, the most frequent first."""
 
     kind = "word"
@@ -114,20 +114,20 @@ class WordTokenizer(Tokenizer):
 
 def _split_words(batches: Iterable[Pieces]) -> Iterator[list[str]]:
     find_words = _word_regex().findall
-    held = ""
+    carried = ""
     for pieces in batches:
-        *closed, last = held + pieces[0], *pieces[1:]
+        *closed, last = carried + pieces[0], *pieces[1:]
         words = []
         for piece in closed:
             words += find_words(piece)
             words.append(END)
         # The next batch may carry on the last word, or join it to the one before by an apostrophe.
-        tail, held = find_words(last), ""
+        tail, carried = find_words(last), ""
         for _ in range(2):
             if tail and last.endswith(tail[-1]):
                 word = tail.pop()
                 last = last.removesuffix(word)
-                held = (word if len(word) <= LONGEST_WORD else "x" * (LONGEST_WORD + 1)) + held
+                carried = (word if len(word) <= LONGEST_WORD else "x" * (LONGEST_WORD + 1)) + carried
         words += tail
         if max(map(len, words), default=0) > LONGEST_WORD:
             words = [word if len(word) <= LONGEST_WORD else UNKNOWN for word in words]

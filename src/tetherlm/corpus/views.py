@@ -1,4 +1,4 @@
-"""What windows and records share: samples, partitions and batches of a shuffled epoch."""
+"""The base class of windows and records, which gives samples, partitions and shuffled batches."""
 
 import copy
 import threading
@@ -16,7 +16,7 @@ Batch = TypeVar("Batch")
 _ORDER_CHUNK = 1 << 15  # Positions computed at once: enough to hide numpy's overhead, and still in cache.
 
 
-def whole_number(name: str, value: Any, least: int, most: int | None = None) -> int:
+def checked_int(name: str, value: Any, least: int, most: int | None = None) -> int:
     if not isinstance(value, int | np.integer) or value < least or (most is not None and value > most):
         bounds = f"{least} or more" if most is None else f"from {least} to {most}"
         raise InputError(f"{name} is {value!r}. It must be a whole number, {bounds}.")
@@ -30,25 +30,25 @@ def held_out_count(size: int, fraction: float) -> int:
 
 
 class Buffer(ABC, Generic[Batch]):
-    """Some runs of examples, numbered from 0 through all of them."""
+    """The examples that are in memory to be shuffled, numbered from 0."""
 
     @abstractmethod
     def locate(self, numbers: np.ndarray) -> np.ndarray:
-        """Where those examples lie, in the form that `take` wants."""
+        """The positions of those examples in the buffer, to pass to `take`."""
 
     @abstractmethod
     def take(self, places: np.ndarray) -> Batch: ...
 
 
 class View(ABC, Generic[Batch]):
-    """A range of examples. `run` neighbours are read together, and `runs_a_buffer` runs shuffled together."""
+    """A range of examples. They are read in runs of neighbours, and a buffer of runs is shuffled together."""
 
-    run: int
-    runs_a_buffer: int
-    _latest: "_Epoch[Batch] | None" = None
+    run_length: int
+    runs_per_buffer: int
+    _cached_epoch: "_Epoch[Batch] | None" = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_latest": None}  # A copy starts with no buffer.
+        return self.__dict__ | {"_cached_epoch": None}  # A copy starts with no buffer.
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -58,20 +58,31 @@ class View(ABC, Generic[Batch]):
 
     @abstractmethod
     def _gather(self, indices: np.ndarray) -> Batch:
-        """Any examples, straight from the store."""
+        """Reads these examples from the store, without a buffer."""
 
     @abstractmethod
     def _join(self, batches: list[Batch]) -> Batch: ...
 
     def sample(self, count: int, seed: int = 0) -> Batch:
-        """Distinct examples, drawn uniformly from the whole view."""
-        count = whole_number("the sample's size", count, 0, len(self))
-        order = Permutation(len(self), "sample", whole_number("seed", seed, -(2**63)))
+        """Returns a batch of distinct examples, drawn uniformly from the whole view.
+
+        Args:
+            count: The number of examples.
+            seed: Chooses which examples.
+        """
+        count = checked_int("the sample's size", count, 0, len(self))
+        order = Permutation(len(self), "sample", checked_int("seed", seed, -(2**63)))
         return self._gather(order.take(0, count))
 
     def partitions(self, count: int, seed: int = 0, epoch: int = 0) -> "Batches[Batch]":
-        """The epoch in `count` parts, whose sizes differ by 1 at most."""
-        count = whole_number("the number of partitions", count, 1, max(1, len(self)))
+        """Returns a shuffled epoch in parts whose sizes differ by 1 at most.
+
+        Args:
+            count: The number of parts.
+            seed: With `epoch`, chooses the order.
+            epoch: The epoch's number, from 0.
+        """
+        count = checked_int("the number of partitions", count, 1, max(1, len(self)))
         return Batches(self._epoch(seed, epoch), range(count), partial(_partition_span, len(self), count))
 
     def batches(
@@ -83,23 +94,31 @@ class View(ABC, Generic[Batch]):
         rank: int = 0,
         world_size: int = 1,
     ) -> "Batches[Batch]":
-        """One rank's batches, after the `start` examples of this epoch that all ranks have consumed.
+        """Returns one rank's batches of a shuffled epoch.
 
-        Every rank gets as many batches, so a rank's last may be short or empty.
+        Every rank gets the same number of batches, so a rank's last batch may be short or empty.
+
+        Args:
+            batch_size: The number of examples in each rank's batch.
+            seed: With `epoch`, chooses the order.
+            epoch: The epoch's number, from 0.
+            start: To resume, the number of this epoch's examples that all ranks together have consumed.
+            rank: This process's number, from 0.
+            world_size: The number of processes that share the epoch.
         """
-        batch_size = whole_number("batch_size", batch_size, 1)
-        world_size = whole_number("world_size", world_size, 1)
-        rank = whole_number("rank", rank, 0, world_size - 1)
-        steps = range(whole_number("start", start, 0, len(self)), len(self), batch_size * world_size)
+        batch_size = checked_int("batch_size", batch_size, 1)
+        world_size = checked_int("world_size", world_size, 1)
+        rank = checked_int("rank", rank, 0, world_size - 1)
+        steps = range(checked_int("start", start, 0, len(self)), len(self), batch_size * world_size)
         return Batches(self._epoch(seed, epoch), steps, partial(_batch_span, len(self), batch_size, rank))
 
     def _epoch(self, seed: int, epoch: int) -> "_Epoch[Batch]":
-        """Kept, so that asking for `batches` anew at each step does not load the buffer anew."""
-        key = whole_number("seed", seed, -(2**63)), whole_number("epoch", epoch, 0)
-        if self._latest is None or self._latest.key != key:
-            # Given a copy, since a cycle of references would keep the buffer until the next collection.
-            self._latest = _Epoch(copy.copy(self), *key)
-        return self._latest
+        """The epoch is cached, so that calling `batches` at every step does not reload the buffer."""
+        key = checked_int("seed", seed, -(2**63)), checked_int("epoch", epoch, 0)
+        if self._cached_epoch is None or self._cached_epoch.key != key:
+            # It gets a copy, since a reference cycle would keep the buffer until the next collection.
+            self._cached_epoch = _Epoch(copy.copy(self), *key)
+        return self._cached_epoch
 
 
 def _partition_span(size: int, count: int, index: int) -> tuple[int, int]:
@@ -117,7 +136,7 @@ class _Epoch(Generic[Batch]):
     def __init__(self, view: View[Batch], seed: int, epoch: int) -> None:
         self._view = view
         self.key = seed, epoch
-        self._order = EpochOrder(len(view), view.run, view.runs_a_buffer, *self.key)
+        self._order = EpochOrder(len(view), view.run_length, view.runs_per_buffer, *self.key)
         self._loaded: tuple[int, Buffer[Batch], Permutation] | None = None
         self._chunk = range(0)
         self._lock = threading.Lock()

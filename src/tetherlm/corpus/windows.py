@@ -6,7 +6,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from tetherlm.corpus.arrays import StoredArray, allocate
-from tetherlm.corpus.views import Buffer, View, held_out_count, whole_number
+from tetherlm.corpus.views import Buffer, View, checked_int, held_out_count
 
 WindowBatch = tuple[np.ndarray, np.ndarray]
 _BUFFER_TOKENS = 1 << 23
@@ -39,23 +39,27 @@ class _TokenBuffer(Buffer[WindowBatch]):
 
 
 class Windows(View[WindowBatch]):
-    """Batches are int64 arrays: features (B, context) and labels (B,)."""
+    """A view of a corpus's tokens. Its batches are int64 arrays: features (B, context) and labels (B,)."""
 
     def __init__(self, tokens: StoredArray, dtype: np.dtype, span: range, context: int, stride: int) -> None:
-        self.context = whole_number("context", context, 1)
-        self.stride = whole_number("stride", stride, 1)
+        self.context = checked_int("context", context, 1)
+        self.stride = checked_int("stride", stride, 1)
         self._tokens, self._dtype, self._span = tokens, dtype, span
         self._starts = range(span.start, span.stop - self.context, self.stride)
         # A run's last window spills into one more block. Where windows are few, longer runs dilute that cost.
         run_tokens = 1 << 15 if self.stride < 256 else 1 << 17
-        self.run = max(1, run_tokens // self.stride)
-        self.runs_a_buffer = max(1, _BUFFER_TOKENS // max(run_tokens, 2 * self.context))
+        self.run_length = max(1, run_tokens // self.stride)
+        self.runs_per_buffer = max(1, _BUFFER_TOKENS // max(run_tokens, 2 * self.context))
 
     def __len__(self) -> int:
         return len(self._starts)
 
     def split(self, held_out: float) -> tuple["Windows", "Windows"]:
-        """Hold out this share of the tokens, from the end. No token is in both views."""
+        """Returns a training view and a held-out view. No token is in both.
+
+        Args:
+            held_out: The share of the tokens to hold out, from 0 to 1. They are taken from the end.
+        """
         cut = len(self._span) - held_out_count(len(self._span), held_out)
         return (
             Windows(self._tokens, self._dtype, self._span[:cut], self.context, self.stride),
@@ -63,13 +67,17 @@ class Windows(View[WindowBatch]):
         )
 
     def in_order(self, batch_size: int) -> Iterator[WindowBatch]:
-        """Every window once, unshuffled."""
-        batch_size = whole_number("batch_size", batch_size, 1)
+        """Yields every window once, without shuffling.
+
+        Args:
+            batch_size: The number of windows in a batch.
+        """
+        batch_size = checked_int("batch_size", batch_size, 1)
         if self.stride > 2 * self.context:  # Most tokens are in no window, and a batch may span the corpus.
             for first in range(0, len(self), batch_size):
                 yield self._gather(np.arange(first, min(first + batch_size, len(self))))
             return
-        step = batch_size * max(1, self.run // batch_size)
+        step = batch_size * max(1, self.run_length // batch_size)
         for first in range(0, len(self), step):
             starts = self._starts[first : first + step]
             tokens = self._tokens.read(starts[0], starts[-1] + self.context + 1, self._dtype)
@@ -79,12 +87,12 @@ class Windows(View[WindowBatch]):
 
     def _load(self, runs: list[range]) -> _TokenBuffer:
         width = self.context + 1
-        run_tokens = (self.run - 1) * self.stride + width
+        run_tokens = (self.run_length - 1) * self.stride + width
         tokens = allocate(len(runs) * run_tokens, self._dtype)
         starts = [self._starts[run[0]] for run in runs]
         stops = [self._starts[run[-1]] + width for run in runs]
         self._tokens.read_into(tokens, starts, stops, range(0, len(tokens), run_tokens))
-        return _TokenBuffer(tokens, self.run, run_tokens, width, self.stride)
+        return _TokenBuffer(tokens, self.run_length, run_tokens, width, self.stride)
 
     def _gather(self, indices: np.ndarray) -> WindowBatch:
         width = self.context + 1

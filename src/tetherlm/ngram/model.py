@@ -1,4 +1,4 @@
-"""The next token from the last few: their embeddings, side by side, through one hidden layer."""
+"""Predicts the next token from the concatenated embeddings of the last few, with one hidden layer."""
 
 from typing import Any
 
@@ -53,7 +53,7 @@ class NgramModel(PreTrainedModel, GenerationMixin):
         self.post_init()
 
     def hidden(self, windows: Tensor) -> Tensor:
-        """`(..., hidden_size)` for ids `(..., context)`. All before an end token reads as end tokens."""
+        """`(..., hidden_size)` for ids `(..., context)`. Ids before an end token become end tokens."""
         end = self.config.eos_token_id
         earlier_document = (windows == end).flip(-1).cumsum(-1).flip(-1) > 0
         embedded = self.embed_tokens(windows.masked_fill(earlier_document, end)).flatten(-2)

@@ -1,4 +1,4 @@
-"""How the n-gram model learns from windows `(B, context + 1)`, whose last column is the label."""
+"""The n-gram model's loss, on windows `(B, context + 1)` whose last column is the label."""
 
 import torch
 from torch import Tensor
@@ -12,13 +12,13 @@ SHORTEN_EVERY = 128
 
 
 def label_logps(model: NgramModel, windows: Tensor) -> Tensor:
-    """`(B,)`. Only their gradient is smoothed, so the loss that is logged stays in nats a token."""
-    contexts, which = _distinct(windows[:, :-1], model.config.vocab_size)
-    every = model.lm_head(model.hidden(contexts)).float().log_softmax(1)
-    logps = every.flatten().index_select(0, which * every.shape[1] + windows[:, -1])
+    """`(B,)`. Only their gradient is smoothed, so the loss that is logged stays in nats per token."""
+    contexts, inverse = _unique_rows(windows[:, :-1], model.config.vocab_size)
+    all_logps = model.lm_head(model.hidden(contexts)).float().log_softmax(1)
+    logps = all_logps.flatten().index_select(0, inverse * all_logps.shape[1] + windows[:, -1])
     if not logps.requires_grad:
         return logps
-    towards_uniform = every.mean(1).index_select(0, which) - logps
+    towards_uniform = all_logps.mean(1).index_select(0, inverse) - logps
     return logps + _LABEL_SMOOTHING * (towards_uniform - towards_uniform.detach())
 
 
@@ -29,10 +29,10 @@ def shorten_some(windows: Tensor, end_id: int, step: int) -> None:
     some[rows, (rows + step) % (windows.shape[1] - 1)] = end_id
 
 
-def _distinct(contexts: Tensor, vocab_size: int) -> tuple[Tensor, Tensor]:
+def _unique_rows(contexts: Tensor, vocab_size: int) -> tuple[Tensor, Tensor]:
     """The distinct rows, and each row's place among them. In a batch of characters, most rows repeat."""
     if vocab_size ** contexts.shape[1] >= 2**63:
         return contexts, torch.arange(len(contexts), device=contexts.device)
     powers = vocab_size ** torch.arange(contexts.shape[1], device=contexts.device)
-    numbers, which = (contexts * powers).sum(1).unique(return_inverse=True)
-    return numbers[:, None] // powers % vocab_size, which
+    numbers, inverse = (contexts * powers).sum(1).unique(return_inverse=True)
+    return numbers[:, None] // powers % vocab_size, inverse

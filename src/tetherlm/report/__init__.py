@@ -2,14 +2,19 @@
 
 import os
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from tetherlm import files
 from tetherlm.errors import InputError, RunError
 from tetherlm.files import expand_home
-from tetherlm.report.history import read_runs
-from tetherlm.report.page import render
+from tetherlm.report import conversations, diagnosis, formatting, tables
+from tetherlm.report.history import RunHistory, number_at, read_runs
+from tetherlm.report.panels import panels
 from tetherlm.runs.folder import REPORT
+from tetherlm.text import visible
 
 
 def write_report(
@@ -33,3 +38,29 @@ def write_report(
             f"Could not write {path}: {error.strerror}. `tetherlm report --output FILE` writes it elsewhere."
         ) from error
     return path
+
+
+def render(runs: Sequence[RunHistory]) -> str:
+    return _environment().get_template("report.html").render(runs=runs, charts=panels(runs))
+
+
+@cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader("tetherlm.report"),
+        autoescape=True,
+        finalize=_escape_controls,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals.update(
+        conversations=conversations, diagnosis=diagnosis, tables=tables, formatting=formatting
+    )
+    environment.globals["number_at"] = number_at
+    return environment
+
+
+def _escape_controls(value: object) -> object:
+    # A macro's output is a subclass of str, and has been through here already.
+    return visible(value) if type(value) is str else value

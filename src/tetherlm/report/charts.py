@@ -6,25 +6,25 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
 
-from tetherlm.report.history import Point
-from tetherlm.report.wording import percent
+from tetherlm.report.formatting import percent
+from tetherlm.report.history import MetricPoint
 
 _SMOOTHED_FROM = 60
-_MOST_DOTS = 25
+_MAX_MARKERS = 25
 
 
 @dataclass(frozen=True)
 class Curve:
     label: str
     colour: int
-    points: Sequence[Point]
+    points: Sequence[MetricPoint]
     # Occasional measurements: never smoothed, and drawn as dots while they are few.
-    measured: bool = False
+    sparse: bool = False
     # Horizontal positions, where they are not the points' steps.
-    across: Sequence[float] | None = None
+    x_values: Sequence[float] | None = None
 
 
-class Dot(NamedTuple):
+class Marker(NamedTuple):
     x: float
     y: float
     low: float
@@ -32,14 +32,14 @@ class Dot(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Trace:
+class SvgCurve:
     label: str
     colour: int
     dashed: bool
     line: str
     raw: str
     band: str
-    dots: list[Dot]
+    markers: list[Marker]
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Chart:
     x_label: str
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
-    traces: list[Trace]
+    traces: list[SvgCurve]
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def chart(
     curves = [curve for curve in curves if curve.points]
     if not curves:
         return None
-    xs = [x for curve in curves for x in _across(curve)]
+    xs = [x for curve in curves for x in _x_values(curve)]
     low = min(point.low for curve in curves for point in curve.points)
     high = max(point.high for curve in curves for point in curve.points)
     if x_label == "step":
@@ -100,14 +100,14 @@ def chart(
         x_label,
         [(x_axis.place(value), label) for value, label in x_axis.ticks],
         [(round(100 - y_axis.place(value), 1), label) for value, label in y_axis.ticks],
-        [_trace(curve, x_axis, y_axis) for curve in curves],
+        [_svg_curve(curve, x_axis, y_axis) for curve in curves],
     )
 
 
-def smoothed(values: Sequence[float], reach: int) -> list[float]:
+def smoothed(values: Sequence[float], radius: int) -> list[float]:
     """A centred moving mean. It narrows toward the start, where curves are steep and it would bend them."""
-    reaches = (min(reach, index) for index in range(len(values)))
-    return [fmean(values[index - each : index + each + 1]) for index, each in enumerate(reaches)]
+    radii = (min(radius, index) for index in range(len(values)))
+    return [fmean(values[index - each : index + each + 1]) for index, each in enumerate(radii)]
 
 
 def linear_axis(low: float, high: float, *, whole: bool = False) -> Axis:
@@ -138,29 +138,30 @@ def _tick_label(value: float) -> str:
     return f"{value:.7g}".replace("e-0", "e-")
 
 
-def _across(curve: Curve) -> Sequence[float]:
-    return [point.step for point in curve.points] if curve.across is None else curve.across
+def _x_values(curve: Curve) -> Sequence[float]:
+    return [point.step for point in curve.points] if curve.x_values is None else curve.x_values
 
 
-def _trace(curve: Curve, x_axis: Axis, y_axis: Axis) -> Trace:
+def _svg_curve(curve: Curve, x_axis: Axis, y_axis: Axis) -> SvgCurve:
     def height(value: float) -> float:
         return round(100 - y_axis.place(value), 1)
 
     def path(values: Sequence[float], order: int = 1) -> str:
         return " ".join([f"{x:g},{height(value):g}" for x, value in zip(xs, values, strict=True)][::order])
 
-    xs = [x_axis.place(x) for x in _across(curve)]
+    xs = [x_axis.place(x) for x in _x_values(curve)]
     means = [point.mean for point in curve.points]
-    dotted = len(xs) == 1 or (curve.measured and len(xs) <= _MOST_DOTS)
+    dotted = len(xs) == 1 or (curve.sparse and len(xs) <= _MAX_MARKERS)
     line, raw, band = path(means), "", ""
     if not dotted and any(point.low < point.high for point in curve.points):
         band = f"{path([p.high for p in curve.points])} {path([p.low for p in curve.points], -1)}"
-    if not curve.measured and len(xs) >= _SMOOTHED_FROM:
+    if not curve.sparse and len(xs) >= _SMOOTHED_FROM:
         line, raw = path(smoothed(means, len(xs) // _SMOOTHED_FROM + 1)), "" if band else line
-    dots = [
-        Dot(x, height(p.mean), height(p.low), height(p.high)) for x, p in zip(xs, curve.points, strict=True)
+    markers = [
+        Marker(x, height(p.mean), height(p.low), height(p.high))
+        for x, p in zip(xs, curve.points, strict=True)
     ]
-    dashed = curve.measured and curve.across is None
+    dashed = curve.sparse and curve.x_values is None
     if dashed and len(xs) == 2:  # Nothing is known of the way from "before" to "after".
         line = ""
-    return Trace(curve.label, curve.colour, dashed, line, raw, band, dots if dotted else [])
+    return SvgCurve(curve.label, curve.colour, dashed, line, raw, band, markers if dotted else [])

@@ -1,21 +1,21 @@
-"""What a run's numbers say, in words: the outcome, and the answers to the usual questions."""
+"""Sums up a run in words: its outcome, and whether it is learning, overfitting or gaming its reward."""
 
 import math
 from dataclasses import dataclass, field
 from typing import Literal
 
-from tetherlm.report import signs
+from tetherlm.report.formatting import number, percent, steps
 from tetherlm.report.history import RunHistory, number_at
+from tetherlm.report.reward_hacking import degeneration_signs, hacking_signs
 from tetherlm.report.trends import Change, held_out_change, late_mean, trend
-from tetherlm.report.wording import number, percent, steps
 
 _MANY_TOOL_ERRORS = 0.2
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Diagnosis:
     question: str
-    tone: Literal["good", "unsure", "warn", "bad"]
+    level: Literal["good", "unsure", "warn", "bad"]
     answer: str
     reasons: list[str] = field(default_factory=list)
 
@@ -53,25 +53,25 @@ def best_model(run: RunHistory) -> str | None:
 
 
 def _at_kl(kl: float | None) -> str:
-    return "" if kl is None else f", at a KL of {number(kl)} nats a completion"
+    return "" if kl is None else f", at a KL of {number(kl)} nats per completion"
 
 
-def verdicts(run: RunHistory) -> list[Verdict]:
+def diagnoses(run: RunHistory) -> list[Diagnosis]:
     if not run.last_step:
         return []
     if run.is_supervised:
-        return [_falling(run, "loss", "training loss"), _overfitting(run)]
+        return [_learning_by(run, "loss", "training loss"), _overfitting(run)]
     if run.is_distillation:
-        learning = _falling(run, "kl", "the KL to the reference")
-        health = _by_signs(run, "Is the text degenerating?", list(signs.of_degeneration(run)), "kl")
+        learning = _learning_by(run, "kl", "the KL to the reference")
+        health = _from_signs(run, "Is the text degenerating?", list(degeneration_signs(run)), "kl")
     else:
         learning = _learning(run)
-        health = _by_signs(run, "Is the reward being gamed?", signs.of_gaming(run), "reward")
+        health = _from_signs(run, "Is the reward being gamed?", hacking_signs(run), "reward")
     uses_tools = run.total("tool_calls") or run.total("tool_error_share") or run.settings.get("tools")
     return [learning, health, _tool_use(run)] if uses_tools else [learning, health]
 
 
-def _learning(run: RunHistory) -> Verdict:
+def _learning(run: RunHistory) -> Diagnosis:
     question = "Is it learning?"
     held_out, training = held_out_change(run), trend(run, "reward")
     greedy = held_out_change(run, "greedy")
@@ -87,66 +87,63 @@ def _learning(run: RunHistory) -> Verdict:
     if held_out and held_out.rose and greedy and greedy.margin is not None and not greedy.rose:
         reasons.append("So it may be giving its likeliest reply more often, not finding better ones.")
     if (no_signal := trend(run, "no_signal_share")) and no_signal.after > 0.5:
-        reasons.append(f"Of late, {percent(no_signal.after)} of groups tie, so the reward teaches little.")
+        reasons.append(f"Recently, {percent(no_signal.after)} of groups tie, so the reward teaches little.")
     if not run.before:
         reasons.append("There are no held-out prompts (--eval-prompts) to confirm it.")
     if held_out and held_out.rose:
-        return Verdict(question, "good", "Yes, also on held-out prompts", reasons)
+        return Diagnosis(question, "good", "Yes, also on held-out prompts", reasons)
     if held_out and held_out.fell:
-        return Verdict(question, "bad", "No: held-out reward fell", reasons)
+        return Diagnosis(question, "bad", "No: held-out reward fell", reasons)
     if training and training.rose:
-        return Verdict(question, "warn" if held_out else "good", "On the training prompts, yes", reasons)
+        return Diagnosis(question, "warn" if held_out else "good", "On the training prompts, yes", reasons)
     if training and training.fell:
-        return Verdict(question, "bad", "No: training reward fell", reasons)
-    judged = any(change and change.margin is not None for change in (held_out, training))
-    return Verdict(question, "unsure", "No clear change" if judged else "Too early to tell", reasons)
+        return Diagnosis(question, "bad", "No: training reward fell", reasons)
+    enough_data = any(change and change.margin is not None for change in (held_out, training))
+    return Diagnosis(question, "unsure", "No clear change" if enough_data else "Too early to tell", reasons)
 
 
 def _noise_remark(change: Change) -> str:
-    return (
-        ", which is within the noise"
-        if change.margin is not None and not (change.rose or change.fell)
-        else ""
-    )
+    is_noise = change.margin is not None and not (change.rose or change.fell)
+    return ", which is within the noise" if is_noise else ""
 
 
-def _by_signs(run: RunHistory, question: str, found: list[str], aim: str) -> Verdict:
+def _from_signs(run: RunHistory, question: str, found: list[str], metric: str) -> Diagnosis:
     if found:
         answer = f"{len(found)} sign{'s' if len(found) > 1 else ''} to check in the samples"
-        return Verdict(question, "warn", answer, found)
-    training = trend(run, aim)
+        return Diagnosis(question, "warn", answer, found)
+    training = trend(run, metric)
     if training is None or training.margin is None:
-        return Verdict(question, "unsure", "Too early to tell")
+        return Diagnosis(question, "unsure", "Too early to tell")
     reasons = [
         f"{name} {change}{unit}."
         for name, key, unit in [("Length", "completion_length", " tokens"), ("Entropy", "entropy", "")]
         if (change := trend(run, key))
     ]
     reasons.append("Numbers cannot rule it out: read the samples too.")
-    return Verdict(question, "good", "None of the usual signs", reasons)
+    return Diagnosis(question, "good", "None of the usual signs", reasons)
 
 
-def _tool_use(run: RunHistory) -> Verdict:
+def _tool_use(run: RunHistory) -> Diagnosis:
     question = "Do its tool calls work?"
     calls, errors = late_mean(run, "tool_calls"), late_mean(run, "tool_error_share")
     if calls == 0 or errors is None:
-        return Verdict(question, "warn", "It is making none", ["No recent episode called a tool."])
-    reasons = [f"Of late, {percent(errors)} of tool calls ended in an error."]
+        return Diagnosis(question, "warn", "It is making none", ["No recent episode called a tool."])
+    reasons = [f"Recently, {percent(errors)} of tool calls ended in an error."]
     if change := trend(run, "tool_error_share"):
         reasons.append(f"Early in training, {percent(change.before)} did.")
     if errors <= _MANY_TOOL_ERRORS:
-        return Verdict(question, "good", "Mostly" if errors else "Yes", reasons)
+        return Diagnosis(question, "good", "Mostly" if errors else "Yes", reasons)
     reasons.append(
         "The results in the samples say why: a wrong name or arguments, an exception or a timeout."
     )
-    return Verdict(question, "warn", "Many of them fail", reasons)
+    return Diagnosis(question, "warn", "Many of them fail", reasons)
 
 
 def _distillation_outcome(run: RunHistory) -> str:
     if kl := trend(run, "kl"):
-        return f"The KL to the reference {kl} nats a completion in {steps(run.last_step)}."
+        return f"The KL to the reference {kl} nats per completion in {steps(run.last_step)}."
     latest = number(late_mean(run, "kl"))
-    return f"The KL to the reference is {latest} nats a completion after {steps(run.last_step)}."
+    return f"The KL to the reference is {latest} nats per completion after {steps(run.last_step)}."
 
 
 def _supervised_outcome(run: RunHistory) -> str:
@@ -154,32 +151,32 @@ def _supervised_outcome(run: RunHistory) -> str:
         if key in run.latest:
             step, loss = run.latest[key]
             perplexity = f" (perplexity {number(math.exp(loss))})" if loss < 100 else ""
-            return f"{name} is {loss:.3f} nats a token{perplexity} after {steps(step)}."
+            return f"{name} is {loss:.3f} nats per token{perplexity} after {steps(step)}."
     return f"No loss was logged in {steps(run.last_step)}."
 
 
-def _falling(run: RunHistory, key: str, name: str) -> Verdict:
+def _learning_by(run: RunHistory, key: str, name: str) -> Diagnosis:
     question, change = "Is it learning?", trend(run, key)
     if change is None or change.margin is None:
-        return Verdict(question, "unsure", "Too early to tell")
+        return Diagnosis(question, "unsure", "Too early to tell")
     reasons = [f"From the first tenth of the steps to the last, {name} {change}{_noise_remark(change)}."]
     if change.fell:
-        return Verdict(question, "good", "Yes", reasons)
+        return Diagnosis(question, "good", "Yes", reasons)
     if change.rose:
-        return Verdict(question, "bad", f"No: {name} rose", [*reasons, "Try a lower --learning-rate."])
-    return Verdict(question, "unsure", "No clear change", reasons)
+        return Diagnosis(question, "bad", f"No: {name} rose", [*reasons, "Try a lower --learning-rate."])
+    return Diagnosis(question, "unsure", "No clear change", reasons)
 
 
-def _overfitting(run: RunHistory) -> Verdict:
+def _overfitting(run: RunHistory) -> Diagnosis:
     question = "Is it overfitting?"
     since = run.before["step"] if run.before else 0  # The held-out set may have changed on resume.
     points = [point for point in run.series.get("held_out_loss", []) if point.first_step >= since]
     if len(points) < 2 or "held_out_loss" not in run.latest:
-        return Verdict(question, "unsure", "Cannot tell yet", ["That takes two held-out measurements."])
+        return Diagnosis(question, "unsure", "Cannot tell yet", ["That takes two held-out measurements."])
     best, last = min(points, key=lambda point: point.low), run.latest["held_out_loss"][1]
     reasons = [
         f"Held-out loss was lowest, {best.low:.3f}, at step {best.last_step:,}, and is {last:.3f} now."
     ]
     if last > 1.02 * best.low:
-        return Verdict(question, "warn", "Perhaps: held-out loss has risen", reasons)
-    return Verdict(question, "good", "No sign of it", reasons)
+        return Diagnosis(question, "warn", "Perhaps: held-out loss has risen", reasons)
+    return Diagnosis(question, "good", "No sign of it", reasons)

@@ -1,4 +1,4 @@
-"""Numbers and untrusted text, as the page shows them."""
+"""Formats numbers, settings and conversations for the page and for a terminal."""
 
 import json
 from collections.abc import Mapping

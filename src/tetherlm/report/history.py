@@ -1,4 +1,4 @@
-"""Reading a run's logs into a summary whose size does not grow with the run."""
+"""Reads a run's logs into a summary whose size does not grow with the run."""
 
 import math
 import os
@@ -10,20 +10,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tetherlm.errors import InputError
-from tetherlm.report.held_out import same_prompts
 from tetherlm.runs import record
 from tetherlm.runs.logs import log_path, parse_row
 
-Row = dict[str, Any]
+LogRow = dict[str, Any]
 
-MOST_POINTS = 300
+MAX_POINTS = 300
 _SAMPLE_LINES = 64
 _TEXT_SAMPLES = 6
 _LARGEST = 1e100  # Leaves room to square and sum.
 
 
-class Point(NamedTuple):
-    """A metric over a stretch of steps."""
+class MetricPoint(NamedTuple):
+    """A metric's mean and range over consecutive steps."""
 
     first_step: int
     last_step: int
@@ -40,21 +39,21 @@ class Point(NamedTuple):
 @dataclass
 class RunHistory:
     name: str
-    record: Row
-    series: dict[str, list[Point]] = field(default_factory=dict)
+    record: LogRow
+    series: dict[str, list[MetricPoint]] = field(default_factory=dict)
     # The newest value of each metric, with its step.
     latest: dict[str, tuple[int, float]] = field(default_factory=dict)
     last_step: int = 0
     # Sampled held-out reward; `low` and `high` are its interval.
-    held_out: list[Point] = field(default_factory=list)
-    before: Row | None = None
-    after: Row | None = None
-    early_samples: list[Row] = field(default_factory=list)
-    late_samples: list[Row] = field(default_factory=list)
+    held_out: list[MetricPoint] = field(default_factory=list)
+    before: LogRow | None = None
+    after: LogRow | None = None
+    early_samples: list[LogRow] = field(default_factory=list)
+    late_samples: list[LogRow] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     @property
-    def settings(self) -> Row:
+    def settings(self) -> LogRow:
         return self.record.get("settings") or {}
 
     @property
@@ -63,12 +62,12 @@ class RunHistory:
 
     @property
     def is_supervised(self) -> bool:
-        """It learns from given text, and so has a loss where others have rewards."""
+        """Whether the run has a loss on given text, in place of rewards."""
         return self.record["kind"] in ("pretrain", "sft")
 
     @property
     def is_distillation(self) -> bool:
-        """It has no rewards, and learns only from the KL to its reference."""
+        """Whether the run has no rewards, and learns only from the KL to its reference."""
         return "reward" in self.settings and not self.settings["reward"] and not self.reward_parts
 
     def total(self, key: str) -> float:
@@ -85,6 +84,19 @@ def number_at(value: Any, *keys: str | int) -> float | None:
     return value if type(value) in (int, float) and abs(value) < _LARGEST else None
 
 
+def reward_interval(evaluation: LogRow | None, decoding: str) -> tuple[float, float] | None:
+    low, high = (number_at(evaluation, decoding, "interval", end) for end in (0, 1))
+    return None if low is None or high is None else (low, high)
+
+
+def same_prompts(first: LogRow, second: LogRow) -> bool:
+    """Whether two evaluations used the same prompts. Older ones have only a count and a few examples."""
+    if first.get("prompts_fingerprint") and second.get("prompts_fingerprint"):
+        return first["prompts_fingerprint"] == second["prompts_fingerprint"]
+    examples = [[one.get("prompt") for one in row.get("examples") or ()] for row in (first, second)]
+    return first.get("prompts") == second.get("prompts") and examples[0] == examples[1]
+
+
 def read_runs(folders: Sequence[Path]) -> list[RunHistory]:
     if not folders:
         raise InputError("There is no run to report on. Give at least one output folder.")
@@ -99,7 +111,7 @@ def read_runs(folders: Sequence[Path]) -> list[RunHistory]:
         if run.record["kind"] != runs[0].record["kind"]:
             raise InputError(
                 f"{runs[0].name} is a {runs[0].record['kind']} run and {run.name} is a {run.record['kind']} "
-                "run, and their curves mean different things. Report on each kind apart."
+                "run, and their curves mean different things. Report on each kind separately."
             )
     return runs
 
@@ -114,7 +126,7 @@ def _read_run(folder: Path, name: str) -> RunHistory:
     _read_evals(run, log_path(folder, "evals"))
     samples = log_path(folder, "samples")
     if run.is_supervised:
-        run.late_samples = list(_spread(_rows(samples, run), _count_lines(samples), _TEXT_SAMPLES))
+        run.late_samples = list(_evenly_spaced(_rows(samples, run), _count_lines(samples), _TEXT_SAMPLES))
     elif samples.exists():
         run.early_samples, run.late_samples = _first_and_last_rows(samples)
     return run
@@ -124,27 +136,26 @@ def _read_metrics(run: RunHistory, path: Path) -> None:
     lines = _count_lines(path)
     rows = islice(_rows(path, run), lines)  # The run may still be writing.
     series = defaultdict(list)
-    while stretch := list(islice(rows, math.ceil(lines / MOST_POINTS))):
-        run.last_step = stretch[-1]["step"]
-        for key in sorted(set().union(*stretch)):
-            having = [r for r in stretch if type(r.get(key)) in (float, int) and abs(r[key]) < _LARGEST]
-            if values := [row[key] for row in having]:
-                first, last = having[0]["step"], having[-1]["step"]
+    while chunk := list(islice(rows, math.ceil(lines / MAX_POINTS))):
+        run.last_step = chunk[-1]["step"]
+        for key in sorted(set().union(*chunk)):
+            valid = [r for r in chunk if type(r.get(key)) in (float, int) and abs(r[key]) < _LARGEST]
+            if values := [row[key] for row in valid]:
+                first, last = valid[0]["step"], valid[-1]["step"]
                 mean = math.fsum(values) / len(values)
-                series[key].append(Point(first, last, len(values), mean, min(values), max(values)))
+                series[key].append(MetricPoint(first, last, len(values), mean, min(values), max(values)))
                 run.latest[key] = (last, values[-1])
     run.series = dict(series)
 
 
 def _read_evals(run: RunHistory, path: Path) -> None:
-    for row in _spread(_rows(path, run), _count_lines(path), MOST_POINTS):
+    for row in _evenly_spaced(_rows(path, run), _count_lines(path), MAX_POINTS):
         if (reward := number_at(row, "sampled", "reward")) is not None:
-            low, high = (number_at(row, "sampled", "interval", end) for end in (0, 1))
-            interval = (reward, reward) if low is None or high is None else (low, high)
-            run.held_out.append(Point(row["step"], row["step"], 1, reward, *interval))
+            interval = reward_interval(row, "sampled") or (reward, reward)
+            run.held_out.append(MetricPoint(row["step"], row["step"], 1, reward, *interval))
         if row["step"] == 0 and (loss := number_at(row, "held_out_loss")) is not None:
             # metrics.jsonl has the later ones, but no line for the starting model.
-            run.series.setdefault("held_out_loss", []).insert(0, Point(0, 0, 1, loss, loss, loss))
+            run.series.setdefault("held_out_loss", []).insert(0, MetricPoint(0, 0, 1, loss, loss, loss))
         if run.before is None:
             run.before = row
         elif same_prompts(row, run.before):
@@ -163,7 +174,7 @@ def _count_lines(path: Path) -> int:
         return sum(chunk.count(b"\n") for chunk in iter(lambda: file.read(1 << 20), b""))
 
 
-def _rows(path: Path, run: RunHistory) -> Iterator[Row]:
+def _rows(path: Path, run: RunHistory) -> Iterator[LogRow]:
     if not path.exists():
         return
     noted = False
@@ -178,7 +189,7 @@ def _rows(path: Path, run: RunHistory) -> Iterator[Row]:
                 )
 
 
-def _spread(rows: Iterable[Row], count: int, most: int) -> Iterator[Row]:
+def _evenly_spaced(rows: Iterable[LogRow], count: int, most: int) -> Iterator[LogRow]:
     """About `most` of the `count` rows, evenly spaced, the first and the last among them."""
     every = max(1, math.ceil((count - 1) / (most - 1)))
     skipped = None
@@ -190,7 +201,7 @@ def _spread(rows: Iterable[Row], count: int, most: int) -> Iterator[Row]:
         yield skipped
 
 
-def _first_and_last_rows(path: Path) -> tuple[list[Row], list[Row]]:
+def _first_and_last_rows(path: Path) -> tuple[list[LogRow], list[LogRow]]:
     """Rows from each end of a log that may be gigabytes long. No step is in both."""
     with path.open("rb") as file:
         head = list(islice(file, _SAMPLE_LINES))

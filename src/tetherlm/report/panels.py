@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from tetherlm.report.charts import Chart, Curve, chart
-from tetherlm.report.history import Point, RunHistory
+from tetherlm.report.history import MetricPoint, RunHistory
 
 _PATH_POINTS = 20
-_MOST_REWARD_CHARTS = 12
+_MAX_REWARD_CHARTS = 12
 _GRADIENT = ("grad_norm", "Gradient norm", "before clipping")
 _RATE = ("learning_rate", "Learning rate", "as scheduled")
 _SECONDS = ("seconds", "Step time", "seconds")
-_KL = ("kl", "KL to the reference", "nats a completion")
+_KL = ("kl", "KL to the reference", "nats per completion")
 # With no rewards, these would be flat or would repeat the KL.
 _NEED_REWARDS = ("no_signal_share", "reward_std", "objective")
 _GRPO_MAIN = [
@@ -20,7 +20,7 @@ _GRPO_MAIN = [
     ("tool_calls", "Tool calls", "in an episode"),
     ("turns", "Turns", "in an episode"),
     ("completion_length", "Completion length", "tokens"),
-    ("entropy", "Entropy", "nats a token"),
+    ("entropy", "Entropy", "nats per token"),
     _GRADIENT,
     ("truncated_share", "Cut off", "completions that hit the length limit"),
     ("no_signal_share", "No signal", "groups whose rewards all tie"),
@@ -42,7 +42,7 @@ def panels(runs: Sequence[RunHistory]) -> dict[str, list[Chart]]:
     """Charts in three groups: `lead` are large, `main` are small, and `more` are folded away."""
     if runs[0].is_supervised:
         held_out = [run.series.get("held_out_loss", []) for run in runs]
-        lead = [_with_held_out(runs, "loss", "Loss", "nats a token", held_out)]
+        lead = [_with_held_out(runs, "loss", "Loss", "nats per token", held_out)]
         main, more = [_metric(runs, *panel) for panel in (_GRADIENT, _RATE, _SECONDS)], []
     elif all(run.is_distillation for run in runs):
         lead = [_metric(runs, *_KL)]
@@ -60,7 +60,7 @@ def panels(runs: Sequence[RunHistory]) -> dict[str, list[Chart]]:
         main = [_metric(runs, *panel) for panel in _GRPO_MAIN]
         more = [_metric(runs, *panel) for panel in _GRPO_MORE]
         for index, key in enumerate(parts if len(parts) > 1 else ()):
-            group = main if index < _MOST_REWARD_CHARTS else more
+            group = main if index < _MAX_REWARD_CHARTS else more
             group.append(_metric(runs, key, f"Reward: {key.removeprefix('rewards/')}", "before its weight"))
     groups = {"lead": lead, "main": main, "more": more}
     return {name: [each for each in charts if each] for name, charts in groups.items()}
@@ -72,25 +72,23 @@ def _metric(runs: Sequence[RunHistory], key: str, title: str, note: str) -> Char
 
 
 def _with_held_out(
-    runs: Sequence[RunHistory], key: str, title: str, note: str, held_out: list[list[Point]]
+    runs: Sequence[RunHistory], key: str, title: str, note: str, held_out: list[list[MetricPoint]]
 ) -> Chart | None:
     alone = len(runs) == 1
     curves = [Curve("training", colour, run.series.get(key, [])) for colour, run in enumerate(runs)]
-    curves += [
-        Curve("held out", 1 if alone else i, points, measured=True) for i, points in enumerate(held_out)
-    ]
+    curves += [Curve("held out", 1 if alone else i, points, sparse=True) for i, points in enumerate(held_out)]
     return chart(title, note, curves)
 
 
 def _reward_against_kl(run: RunHistory, colour: int) -> Curve:
-    """The run's path, averaged over stretches of steps: single steps are too noisy in both directions."""
+    """The run's path, averaged over consecutive steps: single steps are too noisy in both directions."""
     kl_at = {point.last_step: point.mean for point in run.series.get("kl", ())}
     rewards = [point for point in run.series.get("reward", ()) if point.last_step in kl_at]
     count = min(_PATH_POINTS, len(rewards))
     points, kls = [], []
     for index in range(count):
-        stretch = rewards[index * len(rewards) // count : (index + 1) * len(rewards) // count]
-        mean = fmean(point.mean for point in stretch)
-        points.append(Point(stretch[0].first_step, stretch[-1].last_step, len(stretch), mean, mean, mean))
-        kls.append(fmean(kl_at[point.last_step] for point in stretch))
-    return Curve(run.name, colour, points, measured=True, across=kls)
+        chunk = rewards[index * len(rewards) // count : (index + 1) * len(rewards) // count]
+        mean = fmean(point.mean for point in chunk)
+        points.append(MetricPoint(chunk[0].first_step, chunk[-1].last_step, len(chunk), mean, mean, mean))
+        kls.append(fmean(kl_at[point.last_step] for point in chunk))
+    return Curve(run.name, colour, points, sparse=True, x_values=kls)

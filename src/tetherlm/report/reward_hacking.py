@@ -1,24 +1,24 @@
-"""Signs that a reward is being gamed, or that the model's text is falling apart."""
+"""Looks for signs of reward hacking and of degenerate text."""
 
 from collections import Counter
 from collections.abc import Iterator
 
-from tetherlm.report.conversations import transcript, turns
-from tetherlm.report.history import Row, RunHistory, number_at
+from tetherlm.report.conversations import message_parts, transcript
+from tetherlm.report.formatting import conversation, number, percent
+from tetherlm.report.history import LogRow, RunHistory, number_at
 from tetherlm.report.trends import held_out_change, late_mean, trend
-from tetherlm.report.wording import conversation, number, percent
 
-_RUNAWAY_NATS, _RUNAWAY_NATS_A_TOKEN = 20, 0.5
+_RUNAWAY_NATS, _RUNAWAY_NATS_PER_TOKEN = 20, 0.5
 _LAST_COMPLETIONS = 16
 _ENDING_CHARACTERS = 400
-_PIECE = 8
+_NGRAM_LENGTH = 8
 
 
-def of_gaming(run: RunHistory) -> list[str]:
-    return [*_of_the_reward(run), *_of_the_kl(run), *of_degeneration(run)]
+def hacking_signs(run: RunHistory) -> list[str]:
+    return [*_reward_signs(run), *_kl_signs(run), *degeneration_signs(run)]
 
 
-def of_degeneration(run: RunHistory) -> Iterator[str]:
+def degeneration_signs(run: RunHistory) -> Iterator[str]:
     if (cut := trend(run, "truncated_share")) and cut.rose and cut.after > cut.before + 0.2:
         yield f"The share of completions cut off rose from {percent(cut.before)} to {percent(cut.after)}."
     if entropy := trend(run, "entropy"):
@@ -51,16 +51,16 @@ def is_repetitive(text: str) -> bool:
         return False
     if Counter(ending).most_common(1)[0][1] >= 0.6 * len(ending):
         return True
-    pieces = [ending[start : start + _PIECE] for start in range(len(ending) - _PIECE + 1)]
-    return len(set(pieces)) <= len(pieces) / 3
+    ngrams = [ending[start : start + _NGRAM_LENGTH] for start in range(len(ending) - _NGRAM_LENGTH + 1)]
+    return len(set(ngrams)) <= len(ngrams) / 3
 
 
-def _sampled_texts(row: Row) -> list[str]:
-    spoken = [turn.text for turn in turns(row.get("messages")) if not turn.inserted]
-    return spoken or [conversation(row.get("completion"))]
+def _sampled_texts(row: LogRow) -> list[str]:
+    sampled = [part.text for part in message_parts(row.get("messages")) if not part.inserted]
+    return sampled or [conversation(row.get("completion"))]
 
 
-def _of_the_reward(run: RunHistory) -> Iterator[str]:
+def _reward_signs(run: RunHistory) -> Iterator[str]:
     training, held_out = trend(run, "reward"), held_out_change(run)
     if training and training.rose:
         is_current = run.after is not None and run.after["step"] >= 0.9 * run.last_step
@@ -78,15 +78,15 @@ def _of_the_reward(run: RunHistory) -> Iterator[str]:
         yield f"Length {length} tokens. Is length what the reward should pay for?"
 
 
-def _of_the_kl(run: RunHistory) -> Iterator[str]:
+def _kl_signs(run: RunHistory) -> Iterator[str]:
     kl, length = late_mean(run, "kl"), late_mean(run, "completion_length") or 0
     late_reward, late_kl = (trend(run, key, after_step=run.last_step / 2) for key in ("reward", "kl"))
     stalled = late_reward is not None and not late_reward.rose
     # Against another model, the KL does not start from 0.
     start = run.series["kl"][0].mean if kl and run.settings.get("reference") else 0
-    if kl and kl - start > max(_RUNAWAY_NATS, _RUNAWAY_NATS_A_TOKEN * length):
+    if kl and kl - start > max(_RUNAWAY_NATS, _RUNAWAY_NATS_PER_TOKEN * length):
         yield (
-            f"The KL has run away to {number(kl)} nats a completion, so the reference would almost "
+            f"The KL has run away to {number(kl)} nats per completion, so the reference would almost "
             "never write these replies. A higher --beta, or --target-kl, holds it back."
         )
     elif stalled and late_kl and late_kl.rose and late_kl.after > max(1, 2 * late_kl.before):

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from tetherlm.report.held_out import same_prompts
-from tetherlm.report.history import Row, RunHistory, number_at
-from tetherlm.report.wording import MISSING, conversation, duration, number, percent, setting
+from tetherlm.report.formatting import MISSING, conversation, duration, number, percent, setting
+from tetherlm.report.history import LogRow, RunHistory, number_at, reward_interval, same_prompts
 from tetherlm.text import size_text
 
 _SHOWN_SAMPLES = 4
@@ -15,70 +14,70 @@ _PHASES = {"rollout_seconds": "sampling", "reward_seconds": "rewards", "update_s
 _NOT_COMPARED = ("output_dir", "overwrite")
 
 
-class Cell(NamedTuple):
+class TableCell(NamedTuple):
     value: str
     interval: str
 
 
-class Slice(NamedTuple):
+class BarSegment(NamedTuple):
     label: str
     amount: str
     share: float
 
 
-def held_out_rows(evaluations: Sequence[Row]) -> list[tuple[str, list[Cell]]]:
-    """A row a measure, with a cell for each evaluation."""
-    measures: list[tuple[str, tuple[str, ...], Callable[[float | None], str]]] = [
+def held_out_rows(evaluations: Sequence[LogRow]) -> list[tuple[str, list[TableCell]]]:
+    """One row for each metric, with a cell for each evaluation."""
+    metrics: list[tuple[str, tuple[str, ...], Callable[[float | None], str]]] = [
         ("Reward, sampled", ("sampled", "reward"), number),
         ("Reward, greedy", ("greedy", "reward"), number),
     ]
     parts = _keys((row.get("sampled") or {}).get("rewards") for row in evaluations)
     if all((row.get("sampled") or {}).get("rewards") == {} for row in evaluations):
-        measures.clear()  # With no reward functions, the reward is always 0.
+        metrics.clear()  # With no reward functions, the reward is always 0.
     if len(parts) > 1:
-        measures += [(f"Reward: {name}", ("sampled", "rewards", name), number) for name in parts]
-    measures += [
+        metrics += [(f"Reward: {name}", ("sampled", "rewards", name), number) for name in parts]
+    metrics += [
         (f"pass@{k}", ("pass_at_k", k), percent) for k in _keys(row.get("pass_at_k") for row in evaluations)
     ]
-    measures += [
+    metrics += [
         ("Length, tokens", ("sampled", "completion_length"), number),
         ("Cut off", ("sampled", "truncated_share"), percent),
         ("Turns", ("sampled", "turns"), number),
         ("Tool calls", ("sampled", "tool_calls"), number),
         ("Tool errors", ("sampled", "tool_error_share"), percent),
-        ("KL, nats a completion", ("kl",), number),
+        ("KL, nats per completion", ("kl",), number),
     ]
     if any(number_at(row, "sampled", "unscored_share") for row in evaluations):
-        measures.append(("Unscored", ("sampled", "unscored_share"), percent))
+        metrics.append(("Unscored", ("sampled", "unscored_share"), percent))
     return [
-        (label, [Cell(show(number_at(row, *keys)), _interval(row, keys)) for row in evaluations])
-        for label, keys, show in measures
+        (label, [TableCell(show(number_at(row, *keys)), _interval(row, keys)) for row in evaluations])
+        for label, keys, show in metrics
         if any(number_at(row, *keys) is not None for row in evaluations)
     ]
 
 
 def held_out_sets(runs: Sequence[RunHistory]) -> list[list[int]]:
-    """The places of the runs that were evaluated, in one list for each set of held-out prompts."""
-    evaluated = {place: run.before for place, run in enumerate(runs) if run.before}
+    """The indices of the runs that were evaluated, in one list for each set of held-out prompts."""
+    evaluated = {index: run.before for index, run in enumerate(runs) if run.before}
     sets: list[list[int]] = []
-    for place, evaluation in evaluated.items():
+    for index, evaluation in evaluated.items():
         alike = (one for one in sets if all(same_prompts(evaluated[other], evaluation) for other in one))
         if found := next(alike, None):
-            found.append(place)
+            found.append(index)
         else:
-            sets.append([place])
+            sets.append([index])
     return sets
 
 
-def time_slices(run: RunHistory) -> list[Slice]:
+def time_breakdown(run: RunHistory) -> list[BarSegment]:
     amounts = {label: run.total(key) for key, label in _PHASES.items() if key in run.series}
     amounts["other" if amounts else "training steps"] = run.total("seconds") - sum(amounts.values())
-    return _slices(amounts, duration)
+    return _segments(amounts, duration)
 
 
-def memory_slices(run: RunHistory) -> list[Slice]:
+def memory_breakdown(run: RunHistory) -> list[BarSegment]:
     parts = (run.record.get("plan") or {}).get("parts") or {}
-    return _slices(
+    return _segments(
         {name.replace("_", " "): number_at(value) or 0 for name, value in parts.items()}, size_text
     )
 
@@ -94,23 +93,23 @@ def memory_figures(run: RunHistory) -> list[tuple[str, str]]:
     ]
 
 
-def plan_knobs(run: RunHistory) -> Row:
+def plan_settings(run: RunHistory) -> LogRow:
     plan = run.record.get("plan") or {}
     return {name: value for name, value in plan.items() if name not in ("budget", "estimate", "parts")}
 
 
-def answered_twice(run: RunHistory) -> list[tuple[Row, Row]]:
+def before_and_after(run: RunHistory) -> list[tuple[LogRow, LogRow]]:
     """Held-out examples before and after, paired by prompt."""
     if not run.before or not run.after:
         return []
     before = {_prompt_key(example): example for example in reversed(run.before.get("examples") or ())}
-    after = _one_a_prompt(run.after.get("examples") or ())
+    after = _first_per_prompt(run.after.get("examples") or ())
     pairs = [(before[_prompt_key(example)], example) for example in after if _prompt_key(example) in before]
     return pairs[:_SHOWN_EXAMPLES]
 
 
-def training_samples(run: RunHistory) -> list[tuple[str, list[Row]]]:
-    early, late = _one_a_prompt(run.early_samples), _one_a_prompt(reversed(run.late_samples))
+def training_samples(run: RunHistory) -> list[tuple[str, list[LogRow]]]:
+    early, late = _first_per_prompt(run.early_samples), _first_per_prompt(reversed(run.late_samples))
     groups = [("Early in training", early[:_SHOWN_SAMPLES]), ("Late in training", late[:_SHOWN_SAMPLES])]
     return [(title, rows) for title, rows in groups if rows]
 
@@ -129,8 +128,8 @@ def differing_settings(runs: Sequence[RunHistory]) -> list[tuple[str, list[str]]
             versions = list(dict.fromkeys(values))
             rows.append((f"content of {name}", [f"version {versions.index(value) + 1}" for value in values]))
     if len(sets := held_out_sets(runs)) > 1:
-        names = {place: f"set {index}" for index, places in enumerate(sets, 1) for place in places}
-        rows.append(("held-out prompts", [names.get(place, MISSING) for place in range(len(runs))]))
+        names = {index: f"set {rank}" for rank, indices in enumerate(sets, 1) for index in indices}
+        rows.append(("held-out prompts", [names.get(index, MISSING) for index in range(len(runs))]))
     return rows
 
 
@@ -138,22 +137,24 @@ def _keys(mappings: Iterable[object]) -> list[str]:
     return list(dict.fromkeys(key for mapping in mappings if isinstance(mapping, dict) for key in mapping))
 
 
-def _interval(row: Row, keys: tuple[str, ...]) -> str:
-    low, high = (number_at(row, keys[0], "interval", end) for end in (0, 1))
-    return f"{number(low)} to {number(high)}" if keys[1:] == ("reward",) and low is not None else ""
+def _interval(row: LogRow, keys: tuple[str, ...]) -> str:
+    interval = reward_interval(row, keys[0]) if keys[1:] == ("reward",) else None
+    return " to ".join(map(number, interval or ()))
 
 
-def _slices(amounts: dict[str, float], show: Callable[[float], str]) -> list[Slice]:
+def _segments(amounts: dict[str, float], show: Callable[[float], str]) -> list[BarSegment]:
     total = sum(amount for amount in amounts.values() if amount > 0)
-    return [Slice(name, show(each), each / total) for name, each in amounts.items() if each > total * 1e-6]
+    return [
+        BarSegment(name, show(each), each / total) for name, each in amounts.items() if each > total * 1e-6
+    ]
 
 
-def _prompt_key(row: Row) -> tuple[str, str]:
+def _prompt_key(row: LogRow) -> tuple[str, str]:
     return str(row.get("row")), conversation(row.get("prompt"))
 
 
-def _one_a_prompt(rows: Iterable[Row]) -> list[Row]:
-    first: dict[tuple[str, str], Row] = {}
+def _first_per_prompt(rows: Iterable[LogRow]) -> list[LogRow]:
+    first: dict[tuple[str, str], LogRow] = {}
     for row in rows:
         first.setdefault(_prompt_key(row), row)
     return list(first.values())

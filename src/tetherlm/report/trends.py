@@ -1,16 +1,16 @@
-"""How far a quantity moved during a run, and whether that is more than its noise."""
+"""Measures how far a metric moved during a run, and whether that is more than its noise."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from tetherlm.report.history import Point, RunHistory, number_at
-from tetherlm.report.wording import number
+from tetherlm.report.formatting import number
+from tetherlm.report.history import MetricPoint, RunHistory, number_at, reward_interval
 
-_FEWEST_POINTS = 6
-# Standard errors. More than the usual two, since the noise is itself estimated, often from few steps.
-_CLEAR = 3
+_MIN_POINTS = 6
+# A change must exceed this. It is more than the usual two, since the noise is estimated from few steps.
+_STANDARD_ERRORS = 3
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,9 @@ class Change:
         return f"{verb} from {number(self.before)} to {number(self.after)}"
 
 
-def window(points: Sequence[Point]) -> int:
+def window(points: Sequence[MetricPoint]) -> int:
     """How many points at each end stand for the start and the end of a run: a tenth of them."""
-    return 1 if len(points) < _FEWEST_POINTS else max(2, len(points) // 10)
+    return 1 if len(points) < _MIN_POINTS else max(2, len(points) // 10)
 
 
 def trend(run: RunHistory, key: str, *, after_step: float = 0) -> Change | None:
@@ -47,10 +47,10 @@ def trend(run: RunHistory, key: str, *, after_step: float = 0) -> Change | None:
     # Steps that reuse a rollout repeat its figures, so they count as one observation.
     lag = math.ceil((number_at(run.settings, "num_iterations") or 1) / points[0].values)
     margin = None
-    if len(points) >= _FEWEST_POINTS * lag:
+    if len(points) >= _MIN_POINTS * lag:
         # Noise from successive differences, which a slow trend hardly inflates.
         variance = fmean((a - b) ** 2 for a, b in zip(means, means[lag:], strict=False)) / 2
-        margin = _CLEAR * math.sqrt(2 * variance * min(1, lag / width)) + 1e-9 * abs(means[0])
+        margin = _STANDARD_ERRORS * math.sqrt(2 * variance * min(1, lag / width)) + 1e-9 * abs(means[0])
     return Change(fmean(means[:width]), fmean(means[-width:]), margin)
 
 
@@ -61,14 +61,10 @@ def late_mean(run: RunHistory, key: str) -> float | None:
 
 
 def held_out_change(run: RunHistory, decoding: str = "sampled") -> Change | None:
-    """The first evaluation against the last. Treating them as independent errs on the side of doubt."""
+    """The first evaluation against the last. Treating them as independent overstates the noise."""
     before, after = (number_at(row, decoding, "reward") for row in (run.before, run.after))
     if before is None or after is None:
         return None
-    half_widths = []
-    for row in (run.before, run.after):
-        low, high = (number_at(row, decoding, "interval", end) for end in (0, 1))
-        if low is None or high is None:
-            return Change(before, after, None)
-        half_widths.append((high - low) / 2)
-    return Change(before, after, math.hypot(*half_widths))
+    first, last = reward_interval(run.before, decoding), reward_interval(run.after, decoding)
+    margin = math.hypot(first[1] - first[0], last[1] - last[0]) / 2 if first and last else None
+    return Change(before, after, margin)

@@ -19,7 +19,15 @@ def _new_default(name: str, default: Any) -> Any:
 
 @dataclass
 class GRPOConfig(trl.GRPOConfig):
-    """`trl.GRPOConfig`, with `kl`: `k1-reward`, `k3-reward`, `k3-loss` or `k3-ratio-loss` (TRL's default)."""
+    """`trl.GRPOConfig`. Arguments that are not listed here are as in TRL.
+
+    Args:
+        kl: "k1-reward", "k3-reward", "k3-loss", or "k3-ratio-loss", which is what TRL does.
+        beta: The weight of the KL. It is 0.05, so that the KL is on by default.
+        scale_rewards: "none", because the KL in the reward is exact only for unscaled advantages.
+        loss_type: "dr_grpo", which does not divide by the completions' lengths.
+        disable_dropout: True, because dropout would make the policy differ from the reference.
+    """
 
     kl: str = field(
         default="k1-reward",

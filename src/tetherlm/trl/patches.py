@@ -1,4 +1,4 @@
-"""Removes what makes TRL's log-probs differ from the starting model's before any training."""
+"""Patches for dropout, the reference and padding, which make TRL's log-probs wrong before any training."""
 
 import copy
 import inspect
@@ -15,13 +15,13 @@ def turn_dropout_off(model: torch.nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, torch.nn.modules.dropout._DropoutNd):
             module.p = 0.0
-        vars(module).update(dict.fromkeys(_noise_rates(module), 0.0))
+        vars(module).update(dict.fromkeys(_dropout_rates(module), 0.0))
 
 
 @contextmanager
 def config_dropout_off(config: Any) -> Iterator[None]:
     """For models such as Falcon, which read the config as they run. Saved models keep their rates."""
-    rates = _noise_rates(config)
+    rates = _dropout_rates(config)
     vars(config).update(dict.fromkeys(rates, 0.0))
     try:
         yield
@@ -29,7 +29,7 @@ def config_dropout_off(config: Any) -> Iterator[None]:
         vars(config).update(rates)
 
 
-def _noise_rates(owner: object) -> dict[str, float]:
+def _dropout_rates(owner: object) -> dict[str, float]:
     return {
         name: rate
         for name, rate in vars(owner).items()

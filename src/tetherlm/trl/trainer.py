@@ -1,6 +1,7 @@
 """TRL's trainer, with the KL penalty moved from the loss to the advantages."""
 
 import logging
+from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -13,17 +14,27 @@ from trl.trainer import grpo_trainer
 from tetherlm.errors import InputError, RewardError, RunError
 from tetherlm.ops.advantages import centre_in_groups, penalise, reward_penalty
 from tetherlm.settings import K3_REWARD_WARNING, in_reward
-from tetherlm.trl import hooks, repairs
+from tetherlm.trl import patches
 from tetherlm.trl.config import GRPOConfig, changed_defaults, resolve_kl
 
 logger = logging.getLogger(__name__)
 
-# Nats a completion. Equal models on equal inputs give 0, or rounding where their kernels differ.
+# In nats per completion. Equal models on equal inputs give 0, or rounding where their kernels differ.
 _FIRST_KL_TOLERANCE = 0.01
+_FIX = "Install the series that it is tested with: pip install 'trl>=1.20,<1.21'"
+# The private parts of TRL that this trainer relies on.
+_TRL_METHODS = (
+    "_calculate_rewards",
+    "_compute_loss",
+    "_generate_and_score_completions",
+    "_get_per_token_logps_and_entropies",
+)
+_TRL_FUNCTIONS = ("create_model_from_path", "disable_gradient_checkpointing")
+_TRL_ATTRIBUTES = ("_logs", "_metrics", "beta", "num_generations_eval", "ref_model", "reward_weights")
 
 
 @dataclass
-class _Rollout:
+class _RolloutValues:
     """What TRL computes on the way to a batch's advantages, and does not return."""
 
     scoring_inputs: tuple[tuple[Any, ...], dict[str, Any]] | None = None
@@ -31,14 +42,21 @@ class _Rollout:
 
 
 class GRPOTrainer(trl.GRPOTrainer):
-    """`trl.GRPOTrainer`, with the same arguments. `args.kl` chooses the KL estimator and where it goes."""
+    """`trl.GRPOTrainer`, with a choice of the KL estimator and where it goes.
 
-    _rollout: _Rollout | None = None
+    Args:
+        model: The policy: a model's name or folder, or a loaded model.
+        reward_funcs: A reward function or model, or a list of them, as in TRL.
+        args: A `tetherlm.trl.GRPOConfig`.
+        *more, **named: TRL's other arguments, which are passed on unchanged.
+    """
+
+    _rollout: _RolloutValues | None = None
 
     def __init__(
         self, model: Any, reward_funcs: Any = None, args: GRPOConfig | None = None, *more: Any, **named: Any
     ) -> None:
-        hooks.check_trl()
+        _check_trl()
         if args is None:
             name = model if isinstance(model, str) else model.config.name_or_path
             args = GRPOConfig(f"{name.split('/')[-1]}-GRPO")
@@ -48,14 +66,14 @@ class GRPOTrainer(trl.GRPOTrainer):
                 "Import both names: from tetherlm.trl import GRPOConfig, GRPOTrainer"
             )
         resolve_kl(args)  # Scripts often set fields after making the config.
-        with repairs.reference_copied_from(model):
+        with patches.reference_copied_from(model):
             super().__init__(model, reward_funcs, args, *more, **named)
-        hooks.require(self, hooks.TRAINER_ATTRIBUTES)
+        _require(self, _TRL_ATTRIBUTES)
         if args.disable_dropout:
-            repairs.turn_dropout_off(self.model)
+            patches.turn_dropout_off(self.model)
         self._kl_in_reward = in_reward(args.kl) and args.beta > 0
-        self._shifts_positions = repairs.padding_shifts_positions(self.model)
-        self._hooks_run: set[str] = set()
+        self._shifts_positions = patches.padding_shifts_positions(self.model)
+        self._overrides_called: set[str] = set()
         self._warnings_given: set[str] = set()
         if line := changed_defaults(args):
             self._warn_once(line)
@@ -64,17 +82,17 @@ class GRPOTrainer(trl.GRPOTrainer):
 
     def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
         config = self.model.config.get_text_config()
-        with repairs.config_dropout_off(config) if self.args.disable_dropout else nullcontext():
+        with patches.config_dropout_off(config) if self.args.disable_dropout else nullcontext():
             loss = super().training_step(*args, **kwargs)
-        # A TRL that went round either of these would apply the KL twice or never, with no sign of it.
+        # A TRL that bypassed either of these would apply the KL twice or never, with no sign of it.
         for name in ("_generate_and_score_completions", "_compute_loss"):
-            if self._kl_in_reward and name not in self._hooks_run:
-                raise hooks.missing_hook(name)
+            if self._kl_in_reward and name not in self._overrides_called:
+                raise _unsupported_trl(name)
         return loss
 
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:
-        self._hooks_run.add("_generate_and_score_completions")
-        rollout = self._rollout = _Rollout()
+        self._overrides_called.add("_generate_and_score_completions")
+        rollout = self._rollout = _RolloutValues()
         try:
             batch = super()._generate_and_score_completions(inputs)
         finally:
@@ -94,7 +112,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         if self._rollout is not None and self._rollout.scoring_inputs is None:
             self._rollout.scoring_inputs = (args, kwargs)
         if self._shifts_positions and in_reward(self.args.kl):
-            model = repairs.with_positions(model)
+            model = patches.with_positions(model)
         elif self._shifts_positions:
             self._warn_once(
                 f"kl={self.args.kl!r} scores as TRL does: padding shifts this model's positions, so prompts "
@@ -103,7 +121,7 @@ class GRPOTrainer(trl.GRPOTrainer):
         return super()._get_per_token_logps_and_entropies(model, *args, **kwargs)
 
     def _compute_loss(self, *args: Any, **kwargs: Any) -> Tensor:
-        self._hooks_run.add("_compute_loss")
+        self._overrides_called.add("_compute_loss")
         # TRL needs the real beta to build and score the reference. Here it would add k3 to the loss.
         beta: float = self.beta
         self.beta: float = 0.0 if self._kl_in_reward else beta
@@ -112,10 +130,10 @@ class GRPOTrainer(trl.GRPOTrainer):
         finally:
             self.beta = beta
 
-    def _advantages_with_kl(self, batch: dict[str, Any], rollout: _Rollout) -> Tensor:
+    def _advantages_with_kl(self, batch: dict[str, Any], rollout: _RolloutValues) -> Tensor:
         """This process's rows. A group may span processes, so the means are taken over all of them."""
         if "ref_per_token_logps" not in batch:
-            raise hooks.missing_hook("ref_per_token_logps")
+            raise _unsupported_trl("ref_per_token_logps")
         mask = batch["completion_mask"] * batch.get("tool_mask", 1)
         logps = self._policy_logps(batch, rollout)
         penalty = reward_penalty(self.args.kl, logps, batch["ref_per_token_logps"], mask)
@@ -134,22 +152,22 @@ class GRPOTrainer(trl.GRPOTrainer):
         self._log_rows(advantages, penalty)
         return advantages.chunk(self.accelerator.num_processes)[self.accelerator.process_index]
 
-    def _policy_logps(self, batch: dict[str, Any], rollout: _Rollout) -> Tensor:
+    def _policy_logps(self, batch: dict[str, Any], rollout: _RolloutValues) -> Tensor:
         """The sampling policy's log-probs, from the very inputs that the reference was given."""
         if "old_per_token_logps" in batch:
             return batch["old_per_token_logps"]
         if rollout.scoring_inputs is None:
-            raise hooks.missing_hook("_get_per_token_logps_and_entropies")
+            raise _unsupported_trl("_get_per_token_logps_and_entropies")
         args, kwargs = rollout.scoring_inputs
         checkpointing = self.args.gradient_checkpointing_kwargs
         with torch.no_grad(), grpo_trainer.disable_gradient_checkpointing(self.model, checkpointing):
             return self._get_per_token_logps_and_entropies(self.model, *args, **kwargs)[0]
 
-    def _total_rewards(self, rollout: _Rollout) -> Tensor:
+    def _total_rewards(self, rollout: _RolloutValues) -> Tensor:
         """`(B,)` over all processes; NaN where no function gave a score."""
         by_function = rollout.rewards_by_function
         if by_function is None:
-            raise hooks.missing_hook("_calculate_rewards")
+            raise _unsupported_trl("_calculate_rewards")
         if by_function.isinf().any():
             row, index = by_function.isinf().nonzero()[0].tolist()
             raise RewardError(
@@ -194,3 +212,20 @@ class GRPOTrainer(trl.GRPOTrainer):
         if self.accelerator.is_main_process and message not in self._warnings_given:
             self._warnings_given.add(message)
             logger.warning(message)
+
+
+def _check_trl() -> None:
+    _require(trl.GRPOTrainer, _TRL_METHODS)
+    _require(grpo_trainer, _TRL_FUNCTIONS)
+    if not (version := trl.__version__).startswith("1.20."):
+        logger.warning(f"tetherlm.trl overrides private methods, and TRL {version} is untested. {_FIX}")
+
+
+def _require(owner: object, names: Iterable[str]) -> None:
+    for name in names:
+        if not hasattr(owner, name):
+            raise _unsupported_trl(name)
+
+
+def _unsupported_trl(name: str) -> InputError:
+    return InputError(f"tetherlm.trl needs TRL's {name}, which TRL {trl.__version__} lacks or skips. {_FIX}")

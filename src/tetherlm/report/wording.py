@@ -1,0 +1,1 @@
+from tetherlm.report.formatting import conversation, number, percent, steps  # noqa: F401
