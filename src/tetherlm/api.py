@@ -1,9 +1,12 @@
-"""The Python functions. Their keywords are the flags of the command of the same job."""
+"""The Python functions. Their keywords are the flags of the command of the same job.
+
+The classes here add the keywords that only Python can give. `signature_of` documents every argument.
+"""
 
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tetherlm.corpus.corpus import Corpus, open_corpus
 from tetherlm.jobs import preflight, summaries
@@ -17,33 +20,70 @@ from tetherlm.settings import (
     PretrainSettings,
     SftSettings,
 )
+from tetherlm.settings.base import Settings, option
+from tetherlm.settings.signatures import TokenizerKeyword, signature_of
+from tetherlm.settings.types import Parsed, StrPath
 from tetherlm.text import show
 from tetherlm.training.result import DryRun, RunResult
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 __all__ = ["evaluate", "generate", "ingest", "merge", "open_corpus", "pretrain", "train_grpo", "train_sft"]
 
+_AnyTokenizer: TypeAlias = Parsed["StrPath | PreTrainedTokenizerBase | None", Any]
+_ANY_TOKENIZER = "char, word, a Hugging Face model's name or folder, or a loaded tokenizer."
 
+
+class _CallbackKeyword(Settings):
+    callback: Callback | None = option(None, "A function that is called with each step's metrics.")
+
+
+class _GrpoKeywords(_CallbackKeyword, TokenizerKeyword, GrpoSettings): ...
+
+
+class _SftKeywords(_CallbackKeyword, TokenizerKeyword, SftSettings): ...
+
+
+class _EvalKeywords(TokenizerKeyword, EvalSettings): ...
+
+
+class _GenerateKeywords(TokenizerKeyword, GenerateSettings): ...
+
+
+class _PretrainKeywords(_CallbackKeyword, PretrainSettings):
+    tokenizer: _AnyTokenizer = option(None, _ANY_TOKENIZER)
+
+
+class _IngestKeywords(IngestSettings):  # type: ignore[misc]
+    tokenizer: _AnyTokenizer = option(None, _ANY_TOKENIZER)
+    texts: Iterable[str] | None = option(None, "Documents to read instead of files, one string each.")
+
+
+@signature_of(_GrpoKeywords)
 def train_grpo(*, tokenizer: Any = None, callback: Callback | None = None, **options: Any) -> RunResult:
-    """Tune `model` on `prompts` toward `reward`, into `output_dir`. `tetherlm grpo --help` lists the options.
+    """Tune `model` on `prompts` toward `reward`, into `output_dir`.
 
     `model` may be a loaded one, with its `tokenizer`; it is then trained in place. `prompts` may be a list or
-    a `datasets.Dataset`, and a reward a function. `callback` gets each step's line of metrics.
+    a `datasets.Dataset`, and a reward a function.
     """
     settings = GrpoSettings.parse(options)
     return _returned(preflight.grpo(settings, tokenizer, callback), settings.output_dir)
 
 
+@signature_of(_SftKeywords)
 def train_sft(*, tokenizer: Any = None, callback: Callback | None = None, **options: Any) -> RunResult:
-    """Tune `model` on `examples`, into `output_dir`. `tetherlm sft --help` lists the options.
+    """Tune `model` on `examples`, into `output_dir`.
 
-    `model`, `tokenizer` and `callback` are as in `train_grpo`, and `examples` as its `prompts`.
+    `model` may be a loaded one, with its `tokenizer`. `examples` may be a list or a `datasets.Dataset`.
     """
     settings = SftSettings.parse(options)
     return _returned(preflight.sft(settings, tokenizer, callback), settings.output_dir)
 
 
+@signature_of(_PretrainKeywords)
 def pretrain(*, callback: Callback | None = None, **options: Any) -> RunResult:
-    """Train on `corpus` to predict the next token. `tetherlm pretrain --help` lists the options.
+    """Train on `corpus` to predict the next token.
 
     `corpus` may be an open one, and `model` a config, or a loaded one with its `tokenizer`.
     """
@@ -52,11 +92,13 @@ def pretrain(*, callback: Callback | None = None, **options: Any) -> RunResult:
     return _returned(preflight.pretrain(settings, loaded.get("tokenizer"), callback), settings.output_dir)
 
 
+@signature_of(_EvalKeywords)
 def evaluate(*, tokenizer: Any = None, **options: Any) -> dict[str, Any]:
     """Measure `model` on `prompts` by `reward`. Returns what `tetherlm eval --json` prints."""
     return preflight.evaluate(EvalSettings.parse(options), tokenizer)
 
 
+@signature_of(_GenerateKeywords)
 def generate(model: Any, prompt: Any = "", *, tokenizer: Any = None, **options: Any) -> list[str]:
     """`num_generations` completions of a text, of a list of messages, or of each of `prompts`.
 
@@ -66,11 +108,13 @@ def generate(model: Any, prompt: Any = "", *, tokenizer: Any = None, **options: 
     return [row["completion"] for row in preflight.generate(settings, tokenizer)]
 
 
-def merge(model: str | os.PathLike[str], output_dir: str | os.PathLike[str], **options: Any) -> Path:
+@signature_of(MergeSettings)
+def merge(model: StrPath, output_dir: StrPath, **options: Any) -> Path:
     """Write a plain model, of an adapter and its base or of a checkpoint. Returns its folder."""
     return preflight.merge(MergeSettings.parse({"model": model, "output_dir": output_dir, **options}))
 
 
+@signature_of(_IngestKeywords)
 def ingest(
     files: Any = (), store: Any = None, *, texts: Iterable[str] | None = None, **options: Any
 ) -> Corpus:

@@ -48,11 +48,10 @@ def grpo(model, *flags):
 
 def test_help_import_and_early_errors_need_no_torch():
     script = """
-import contextlib, sys, tetherlm
+import sys, tetherlm
 from tetherlm.cli.main import COMMANDS, main
 for command in COMMANDS:
-    with contextlib.suppress(SystemExit):
-        main([command, "--help"])
+    assert main([command, "--help"]) == 0
 for prompts, reward in ("missing.jsonl", "number"), ("prompts.jsonl", "nubmer"):
     assert main(["grpo", "--model", "m", "--prompts", prompts, "--reward", reward, "--output-dir", "o"]) == 2
 assert main(["ingest", "prompts.jsonl", "--store", "store"]) == main(["inspect", "store"]) == 0
@@ -276,7 +275,7 @@ def test_a_typed_line_break_is_one_in_a_prompt_and_in_a_stop_string():
         parse_flags(GenerateSettings, "generate", ["--model", "m", "--prompt", r"A:\nB"], False)[0].prompt
         == "A:\nB"
     )
-    flags = ["--model", "m", "--prompts", "p", "--stop-strings", r"\n\n", "x"]
+    flags = [*task("m"), "--stop-strings", r"\n\n", "x"]
     assert parse_flags(EvalSettings, "eval", flags, False)[0].stop_strings == ["\n\n", "x"]
 
 

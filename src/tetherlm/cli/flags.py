@@ -7,11 +7,11 @@ import sys
 from collections import Counter
 from contextlib import redirect_stderr
 from dataclasses import asdict, field, make_dataclass
-from types import NoneType, UnionType
-from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, TypeVar
 
 import tyro
 
+from tetherlm.cli.usage import flag_type, refuse_missing
 from tetherlm.errors import InputError
 from tetherlm.readers.config import read_toml
 from tetherlm.settings import GrpoSettings, Settings, flag
@@ -24,23 +24,20 @@ S = TypeVar("S", bound=Settings)
 
 def parse_flags(kind: type[S], command: str, arguments: list[str], offers_json: bool) -> tuple[S, bool]:
     """The settings, from the flags and then from `--config`; and whether `--json` was given."""
-    names = sorted(kind.model_fields, key=lambda name: not kind.model_fields[name].is_required())
-    fields = [_field(kind, name) for name in names]
-    fields.append(_flag("config", str, None, "A TOML file of these settings. Flags win.", "FILE"))
+    fields = [_field(kind, name) for name in kind.model_fields]
+    fields.append(("config", Annotated[str | None, tyro.conf.DisallowNone], field(default=None)))
     if offers_json:
-        fields.append(_flag("json", bool, False, "Print JSON, for scripts.", ""))
+        fields.append(("json", bool, field(default=False)))
     shape = make_dataclass(command, fields)
     named = [
         one[2:].partition("=")[0].replace("-", "_") for one in arguments if re.match(r"--\w[\w-]*(=|$)", one)
     ]
-    known = {"help", *(prefix + name for name, _, _ in fields for prefix in ("", "no_"))}
+    known = {prefix + name for name, _, _ in fields for prefix in ("", "no_")}
     kind.refuse_unknown(dict.fromkeys(name for name in named if name not in known))
     complaints = io.StringIO()
     try:
         with redirect_stderr(complaints):  # tyro quotes a bad value as it is, escapes and all.
-            parsed = asdict(
-                tyro.cli(shape, prog=f"tetherlm {command}", description=kind.__doc__, args=arguments)
-            )
+            parsed = asdict(tyro.cli(shape, prog=f"tetherlm {command}", args=arguments))
     finally:
         sys.stderr.write(visible(complaints.getvalue()))
     as_json, config = parsed.pop("json", False), parsed.pop("config")
@@ -58,7 +55,9 @@ def parse_flags(kind: type[S], command: str, arguments: list[str], offers_json: 
         for name, value in parsed.items()
         if typed[name] or typed[f"no_{name}"] or (name == kind.positional and value)
     }
-    return kind.parse((_read_config(kind, config) if config else {}) | given), as_json
+    values = (_read_config(kind, config) if config else {}) | given
+    refuse_missing(kind, command, values)
+    return kind.parse(values), as_json
 
 
 def _with_line_breaks(typed: str, name: str) -> str:
@@ -89,31 +88,9 @@ def _read_config(kind: type[Settings], path: str) -> dict[str, Any]:
 
 
 def _field(kind: type[Settings], name: str) -> tuple[str, Any, Any]:
-    info, text = kind.model_fields[name], kind.trait(name, "text")
-    annotation = _plain(info.annotation)
-    if text:
-        annotation = list[str] if get_origin(annotation) is list else str
-        text = f"{text} [{text} ...]" if annotation is not str else text
-    # A required setting may come from the config file, so only `Settings.parse` insists on it.
-    default = None if info.is_required() or info.default == [] else info.default
-    help_text = f"{info.description}{' Required.' * info.is_required()}"
-    if name == kind.positional:
-        return _flag(name, annotation, default, help_text, name.upper(), tyro.conf.Positional)
-    return _flag(name, annotation, default, help_text, text)
-
-
-def _flag(
-    name: str, annotation: Any, default: Any, help_text: str, metavar: str, *marks: Any
-) -> tuple[str, Any, Any]:
-    hint = "" if default is False or default in (None, "") else f"(default: {default})"
-    details = tyro.conf.arg(help=help_text, metavar=metavar or None, help_behavior_hint=hint)
-    optional = annotation | None if default is None else annotation
-    return name, Annotated[(optional, details, tyro.conf.DisallowNone, *marks)], field(default=default)
-
-
-def _plain(annotation: Any) -> Any:
-    """Without None, and without pydantic's validators."""
-    origin, parts = get_origin(annotation), get_args(annotation)
-    if origin in (Union, UnionType, Annotated):
-        return _plain(next(part for part in parts if part is not NoneType))
-    return list[_plain(parts[0])] if origin is list else annotation  # type: ignore[misc]
+    # A required setting may come from the config file, so none is required of the parser.
+    marks = [tyro.conf.Positional] if name == kind.positional else []
+    annotation = flag_type(kind.model_fields[name])
+    if annotation is bool:
+        return name, bool, field(default=False)
+    return name, Annotated[(annotation | None, tyro.conf.DisallowNone, *marks)], field(default=None)

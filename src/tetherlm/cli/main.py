@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import tetherlm
 from tetherlm import settings as options
 from tetherlm.cli.flags import parse_flags
+from tetherlm.cli.usage import help_text
 from tetherlm.corpus.corpus import open_corpus
 from tetherlm.errors import InputError, RunError, TetherError
 from tetherlm.jobs import preflight, summaries
@@ -84,7 +85,11 @@ def _run(arguments: list[str]) -> None:
         fix = f"Did you mean {close[0]!r}?" if close else f"The commands are {', '.join(COMMANDS)}."
         raise InputError(f"There is no command {name!r}. {fix}")
     command = COMMANDS[name]
-    settings, as_json = parse_flags(command.settings, name, flags, command.run_for_json is not None)
+    offers_json = command.run_for_json is not None
+    if "--help" in flags or "-h" in flags:
+        _print(help_text(command.settings, name, offers_json))
+        return
+    settings, as_json = parse_flags(command.settings, name, flags, offers_json)
     if as_json and command.run_for_json:
         with redirect_stdout(sys.stderr):  # What a reward prints must not reach the script that reads this.
             rows = command.run_for_json(settings)

@@ -62,3 +62,13 @@ def test_a_pasted_trl_recipe_gets_an_answer_for_every_name_at_once():
     assert all(f"'{name}'. {answer}" in str(refusal.value) for name, answer in recipe.items())
     with pytest.raises(InputError, match="Use 'batch_size'"):
         parse(SftSettings, gradient_accumulation_steps=4)
+
+
+def test_every_missing_keyword_is_named_at_once():
+    with pytest.raises(InputError) as refusal:
+        SftSettings.parse({})
+    assert set(re.findall(r"^(\w+) .* is required", str(refusal.value), re.M)) == {
+        "model",
+        "examples",
+        "output_dir",
+    }

@@ -1,0 +1,60 @@
+"""The settings of `generate` and `eval`."""
+
+from typing import Self
+
+from pydantic import Field, model_validator
+
+from tetherlm.errors import InputError
+from tetherlm.settings import types
+from tetherlm.settings.base import Settings, flag, option
+from tetherlm.settings.shared import (
+    MODEL_HELP,
+    ColumnOptions,
+    MemoryOptions,
+    ModelOptions,
+    PromptOptions,
+    TaskOptions,
+)
+
+
+class OutputOptions(Settings):
+    topic = "Sampling"
+    temperature: types.Temperature = option(1.0, "The sampling temperature. 0 is greedy.", ge=0)
+    top_k: int = option(0, "Sample from only the k likeliest tokens. 0 keeps all.", ge=0)
+    top_p: float = option(1.0, "Sample from the likeliest tokens that sum to this probability.", gt=0, le=1)
+    output: types.OptionalPath = option(
+        None, "Write each completion to this JSON Lines file.", topic="Output"
+    )
+    overwrite: bool = option(False, "Replace the output file if it exists.", topic="Output")
+
+
+class GenerateSettings(OutputOptions, MemoryOptions, PromptOptions, ModelOptions):
+    """Continue a prompt, or each prompt of a file."""
+
+    example = '--model HuggingFaceTB/SmolLM2-135M-Instruct --prompt "What is 4+11?"'
+    topic = "Data"
+    model: types.Model = Field(description=MODEL_HELP, kw_only=False)
+    prompt: types.Prompt = Field(default="", description="The text to continue or answer.", kw_only=False)  # type: ignore[arg-type]
+    prompts: types.OptionalData = option(None, "Many prompts, instead of one: a file or a corpus store.")
+    num_generations: int = option(1, "Completions per prompt.", topic="Sampling", ge=1)
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.prompts is not None and self.prompt:
+            raise InputError("prompt and prompts both say what to continue. Keep one.")
+        if self.prompts is None and (
+            idle := sorted(self.model_fields_set & ColumnOptions.model_fields.keys())
+        ):
+            raise InputError(
+                f"{idle[0]} ({flag(idle[0])}) is for a file of prompts. Give --prompts, or drop it."
+            )
+        return self
+
+
+class EvalSettings(OutputOptions, MemoryOptions, TaskOptions, ModelOptions):
+    """Measure a model's reward on a set of prompts."""
+
+    example = "--model HuggingFaceTB/SmolLM2-135M-Instruct --prompts test.jsonl --reward number"
+    needs_one_of = (("reward", "environment_factory", "reference"),)
+    num_generations: int = option(8, "Sampled completions per prompt.", ge=1)
+    reference: types.Reference = option(None, "Also measure the KL divergence to this model.", topic="Model")
