@@ -82,10 +82,7 @@ class GrpoSettings(LossOptions, KlOptions, RunOptions, TaskOptions):
         8, "Completions to log per step. -1 logs all.", resumable=True, topic="Checkpoints and logs", ge=-1
     )
     allow_changed_reward: bool = option(
-        False,
-        "Resume even though the code of a reward or a tool has changed.",
-        resumable=True,
-        topic="Rewards",
+        False, "Resume even if a reward's or tool's code has changed.", resumable=True, topic="Rewards"
     )
 
     @model_validator(mode="after")

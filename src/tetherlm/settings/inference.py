@@ -1,4 +1,4 @@
-"""The settings of `generate` and `eval`."""
+"""The settings of `generate`, `eval` and `Trainer.sample`."""
 
 from typing import Self
 
@@ -26,6 +26,15 @@ class OutputOptions(Settings):
         None, "Write each completion to this JSON Lines file.", topic="Output"
     )
     overwrite: bool = option(False, "Replace the output file if it exists.", topic="Output")
+
+
+class SampleSettings(Settings):
+    """The arguments of `Trainer.sample`."""
+
+    num_generations: int = option(1, "Completions per prompt.", ge=1)
+    max_completion_length: int = option(256, "The most tokens in a completion.", ge=1)
+    temperature: types.Temperature = option(1.0, "The sampling temperature. 0 is greedy.", ge=0)
+    stop_strings: types.Texts = option(None, "End a completion at any of these strings.")
 
 
 class GenerateSettings(OutputOptions, MemoryOptions, PromptOptions, ModelOptions):

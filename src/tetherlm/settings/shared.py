@@ -25,10 +25,7 @@ class ModelOptions(Settings):
 class MemoryOptions(Settings):
     topic = "Model"
     memory: types.Size = option(
-        None,
-        "The most GPU memory (on a CPU, RAM) to use, as in 6GiB. By default, all free.",
-        resumable=True,
-        gt=0,
+        None, "The GPU or CPU memory limit, as in 6GiB. By default, what is free.", resumable=True, gt=0
     )
 
 

@@ -49,9 +49,7 @@ class PretrainSettings(RunOptions, TokenizingOptions):
         "ngram", "ngram, transformer, a folder with only a config, or a Hugging Face model's name or folder."
     )
     context: int | None = option(
-        None,
-        "Tokens per training window. By default 3 for ngram, 64 for transformer, else up to 1,024.",
-        ge=1,
+        None, "Tokens per window. By default 3 for ngram, 64 for transformer, else up to 1,024.", ge=1
     )
     stride: int | None = option(
         None, "Tokens between the starts of windows. By default 1 for ngram, else context.", ge=1

@@ -78,11 +78,7 @@ class RunOptions(CheckpointOptions, TrainingOptions):
     warmup_steps: int = option(0, "Steps of learning-rate warm-up.", ge=0)
     warmup_ratio: float = option(0.0, "Learning-rate warm-up, as a fraction of all steps.", ge=0, le=1)
     eval_steps: int | None = option(
-        None,
-        "Evaluate every this many steps, and keep the best model.",
-        resumable=True,
-        topic="Evaluation",
-        ge=1,
+        None, "Steps between evaluations. The best model is kept.", resumable=True, topic="Evaluation", ge=1
     )
 
     @model_validator(mode="after")
