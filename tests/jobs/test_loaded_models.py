@@ -1,7 +1,5 @@
 """A model that the caller has loaded is changed by training, and by nothing else."""
 
-from unittest import mock
-
 import pytest
 import torch
 
@@ -9,10 +7,6 @@ import tetherlm
 from tests.models.comparing import routed
 from tests.tiny import tiny_model, tiny_tokenizer
 from tests.tuning import PROMPTS, digit_share, logged, saved_weights, tune
-from tetherlm.models.io.adapters import Lora
-from tetherlm.models.io.loading import load_for_training
-from tetherlm.models.io.origins import LoadOptions
-from tetherlm.models.io.source import ModelSource
 
 
 def test_using_a_model_leaves_it_as_it_was(tmp_path):
@@ -52,17 +46,3 @@ def test_large_keys_keep_the_fast_path_in_bfloat16(tmp_path):
     tune(model, tmp_path, tokenizer=tiny_tokenizer(), dtype="bfloat16", max_steps=1)
     assert logged(tmp_path)[0]["sampler_gap"] < 0.02
     assert routed(model.bfloat16()).route.fast
-
-
-def test_hub_kernels_are_chosen_on_the_training_device_and_with_a_backward(tiny_folder):
-    from kernels import Mode
-
-    seen = []
-    model = tiny_model().from_pretrained(tiny_folder)
-    assert model.kernels_mode == Mode.INFERENCE
-    with mock.patch(
-        "transformers.modeling_utils.kernelize",
-        lambda model, **_: seen.append((model.device.type, model.kernels_mode)),
-    ):
-        load_for_training(ModelSource(model), LoadOptions(torch.float32), Lora())
-    assert seen[-1] == ("cpu", Mode.TRAINING)

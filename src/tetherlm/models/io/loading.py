@@ -117,9 +117,4 @@ def _placed(module: nn.Module, dtype: torch.dtype, device: torch.device) -> nn.M
             f"The model's weights alone do not fit in the free memory of {device}. "
             "Use a smaller model, a larger GPU, or --device cpu."
         ) from None
-    # transformers chose its Hub kernels while the model was on the CPU, and for inference only.
-    if getattr(stock, "use_kernels", False):
-        from kernels import Mode
-
-        stock.set_use_kernels(True, mode=Mode.TRAINING)
     return module

@@ -15,7 +15,7 @@ from transformers.initialization import no_init_weights
 
 from tetherlm.errors import InputError
 from tetherlm.models.io import architecture, quantising, stored_adapter
-from tetherlm.models.io.adapters import Lora, add_lora
+from tetherlm.models.io.adapters import Lora, add_lora, without_peft
 from tetherlm.models.io.repository import Repository
 from tetherlm.models.io.saving import no_progress_bars
 
@@ -126,6 +126,7 @@ class Pretrained(Origin):
                 revision=base.revision,
                 dtype=how.dtype or "auto",
                 use_safetensors=True,
+                use_kernels=False,  # They are code from the Hub, which a GPU would download and run.
                 output_loading_info=True,
                 attn_implementation=architecture.attention_for(config),
                 trust_remote_code=self._trust,
@@ -165,7 +166,10 @@ class InMemory(Origin):
     def load(self, how: LoadOptions) -> PreTrainedModel:
         if how.four_bit and not quantising.is_quantised(self.module):
             raise InputError("load_in_4bit cannot change a loaded model. Pass its name or folder instead.")
-        return self.module if how.in_place else twin_of(self.module)
+        module = self.module if how.in_place else twin_of(self.module)
+        # Hub kernels would be downloaded again at each change of mode, and need not have a backward pass.
+        without_peft(module).use_kernels = False
+        return module
 
 
 class RandomInit(Origin):
