@@ -19,9 +19,14 @@ def choose_device(name: str, local_rank: int = 0) -> torch.device:
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    if name == "bfloat16" and device.type == "cuda" and not has_bfloat16:
+        raise InputError(
+            f"dtype (--dtype) is bfloat16, which needs a GPU of compute capability 8.0 or later, and the "
+            f"{describe_device(device)} is older. Use --dtype float32."
+        )
     if name != "auto":
         return getattr(torch, name)
-    has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.bfloat16 if has_bfloat16 else torch.float32
 
 

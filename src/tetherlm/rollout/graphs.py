@@ -22,6 +22,8 @@ class CapturedSteps:
         self._step, self._rows = weakref.WeakMethod(step), rows
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
         self._pool = torch.cuda.graph_pool_handle()
+        # Freeing any graph frees its stream's cuBLAS workspace, which others may use (pytorch#193402).
+        self._stream = torch.cuda.Stream()
 
     def batch_for(self, live: int) -> int:
         return min(self._rows, max(_SMALLEST_BATCH, 1 << (live - 1).bit_length()))
@@ -46,7 +48,7 @@ class CapturedSteps:
             # A capture that fails to end would leave its own stream as the current one.
             torch.cuda.stream(torch.cuda.current_stream()),
             # Other threads, such as NCCL's watchdog, may call CUDA meanwhile.
-            torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"),
+            torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"),
             _waiting_refused(),
         ):
             step()
