@@ -44,7 +44,7 @@ def on_the_card(module):
             setattr(part, name, torch.empty(buffer.shape, dtype=buffer.dtype, device=CUDA))
     config, width = module.config, module.config.head_dim
     layer = AttentionShape(config.num_attention_heads, config.num_key_value_heads, width, width, width**-0.5)
-    route = Route(attention=(layer,) * config.num_hidden_layers, backend=GPU, compiled=True)
+    route = Route(attention=(layer,) * config.num_hidden_layers, compiled=True).with_kernels(GPU)
     with our_forwards(module):
         yield LanguageModel(module, route)
 

@@ -96,6 +96,7 @@ def compiling_for(capability, builds=lambda name: True):
     """Yields a `Compiler`. Only the kernels whose names `builds` accepts go through Triton, which is slow."""
     compiler = Compiler(builds)
     torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
     with ExitStack() as stack:
         for patch in (*_card(CARDS[capability]), *_no_device_work(), *compiler._patches()):
             stack.enter_context(patch)

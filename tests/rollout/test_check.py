@@ -37,7 +37,7 @@ def test_kernels_end_to_end(kernels, caplog):  # noqa: F811
         model = routed(tiny_model("gemma2", **shape).to(DEVICE), kernels=kernels)
         assert_scores_as_stock(model, EPISODES[:3])
         sampled = assert_samples_as_stock(model, prompts, size=2, length=3)
-    assert model.route.backend == kernels
+    assert model.route.kernels == OPERATIONS
     assert not warnings_in(caplog)
     plain = assert_samples_as_stock(routed(tiny_model("gemma2", **shape)), prompts, size=2, length=3)
     assert ids_of(sampled) == ids_of(plain)
@@ -54,7 +54,7 @@ def test_only_a_faulty_kernel_is_given_up_with_one_warning(name, fault, caplog):
 
     sound = {other: lambda *arguments, to=other: getattr(PYTORCH, to)(*arguments) for other in OPERATIONS}
     model = routed(tiny_model(), kernels=dataclasses.replace(PYTORCH, **sound | {name: faulty}))
-    assert model.route.backend == dataclasses.replace(PYTORCH, **sound | {name: getattr(PYTORCH, name)})
+    assert model.route.kernels == [other for other in OPERATIONS if other != name]
     [warning] = warnings_in(caplog)
     assert f"without the kernel for {name}" in warning
     assert ("shared memory" if fault == "raises" else "differs") in warning
@@ -103,7 +103,7 @@ def sees_only_16_keys(query, key, value, cache, rows, options):
 def test_a_broken_decode_kernel_is_caught_in_bfloat16(kernel, caplog):
     backend = dataclasses.replace(PYTORCH, decode_attention=kernel)
     route = routed(tiny_model(head_dim=64).bfloat16(), kernels=backend).route
-    assert (route.backend == backend) == (kernel is sound)
+    assert bool(route.kernels) == (kernel is sound)
     assert len(warnings_in(caplog)) == (kernel is not sound)
 
 
@@ -112,7 +112,7 @@ def traced(monkeypatch):
     """The graphs that the compiler is given. They run as they are."""
     graphs = []
 
-    def compiled(forward, dynamic, options, compile=torch.compile):
+    def compiled(forward, dynamic, compile=torch.compile, **_):
         return compile(forward, dynamic=dynamic, backend=lambda graph, _: graphs.append(graph) or graph)
 
     monkeypatch.setattr(torch, "compile", compiled)
@@ -123,7 +123,7 @@ def traced(monkeypatch):
     rotary = modeling_llama.apply_rotary_pos_emb  # An earlier test's model may still have it fused.
     monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", getattr(rotary, "__wrapped__", rotary))
     yield graphs
-    layers._compiled.cache_clear()
+    layers.compiled.cache_clear()
     torch.compiler.reset()
 
 
@@ -146,7 +146,7 @@ def test_a_compiler_that_fails_at_load_is_given_up_with_one_warning(monkeypatch,
     def broken(*_):
         raise RuntimeError("no compiler")
 
-    monkeypatch.setattr(layers, "_compiled", lambda forward: torch.compile(forward, backend=broken))
+    monkeypatch.setattr(layers, "compiled", lambda forward: torch.compile(forward, backend=broken))
     model = routed(tiny_model(), compiling=True)
     assert not model.route.compiled
     [warning] = warnings_in(caplog)

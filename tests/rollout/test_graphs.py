@@ -73,6 +73,7 @@ def cuda(monkeypatch):
         "graph": capture,
         "graph_pool_handle": object,
         "current_stream": object,
+        "Stream": object,
         "stream": nullcontext,
         "get_sync_debug_mode": lambda: state.mode,
         "set_sync_debug_mode": lambda mode: setattr(state, "mode", mode),
@@ -154,7 +155,7 @@ def test_a_compiled_layer_that_fails_after_its_attention_falls_back_cleanly(
     tune(tiny_folder, tmp_path / "eager", max_steps=2)
     score = LanguageModel.score
     monkeypatch.setattr(LanguageModel, "score", lambda *arguments: score(*arguments[:4], checkpointing=True))
-    monkeypatch.setattr(layers, "_compiled", failing_late)
+    monkeypatch.setattr(layers, "compiled", failing_late)
     with torch.utils.checkpoint.set_checkpoint_early_stop(False):
         stored = tune_with(monkeypatch, tiny_folder, tmp_path / "failed", compiling=True)
     assert_equal_to_rounding(tmp_path / "failed", tmp_path / "eager")

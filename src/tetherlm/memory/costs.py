@@ -11,6 +11,7 @@ from tetherlm.memory.plan import Workload
 from tetherlm.models.forward.check import probe_episodes
 from tetherlm.models.forward.language_model import LanguageModel
 from tetherlm.models.forward.packing import packed_bytes
+from tetherlm.models.forward.tree_layout import padding_tokens
 from tetherlm.ngram import NgramModel
 from tetherlm.ops.attention import BLOCK_QUERIES
 from tetherlm.ops.backend import PYTORCH
@@ -143,4 +144,5 @@ def _saved_bytes_per_token(model: LanguageModel, workload: Workload) -> int:
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda nothing: nothing):
         eager.features(episodes)
     tokens = model.computed_tokens(episodes)
+    tokens += padding_tokens(tokens, model.route.backend, model.device)
     return sum(size for storage, size in saved.items() if storage not in weights) // tokens

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple, TypeVar, cast
 
 import torch
@@ -11,11 +11,13 @@ from torch.autograd.function import once_differentiable
 
 from tetherlm.ops.autograd import Context
 from tetherlm.ops.tree import TokenTree
+from tetherlm.ops.upload import upload
 
 T = TypeVar("T")
 
 # Larger blocks compute more scores that are then masked. A GPU needs them to stay busy.
 BLOCK_QUERIES = {"cpu": 64, "cuda": 512}
+FLEX_BLOCK = 128
 
 
 class AttentionOptions(NamedTuple):
@@ -50,11 +52,26 @@ class TreeMask:
     def of(cls, tree: TokenTree) -> "TreeMask":
         return cls(torch.arange(len(tree)), torch.tensor(tree.ends), torch.tensor(tree.positions), len(tree))
 
+    def __hash__(self) -> int:
+        return hash(self._content)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TreeMask) and self._content == other._content
+
+    @cached_property
+    def _content(self) -> tuple[bytes, int]:
+        return torch.cat([self.first, self.end, self.positions]).numpy().tobytes(), self.queries
+
     def once(self, derive: Callable[..., T], *arguments: Hashable) -> T:
         """`derive(self, *arguments)`, which all the layers of a pass then share."""
         if (derive, arguments) not in self._derived:
             self._derived[derive, arguments] = derive(self, *arguments)
         return cast(T, self._derived[derive, arguments])
+
+
+def flex_padding(tokens: int) -> int:
+    """The tokens to add for whole blocks of FlexAttention, and two at least: one would be compiled apart."""
+    return max(2 * FLEX_BLOCK - tokens, -tokens % FLEX_BLOCK)
 
 
 class _Block(NamedTuple):
@@ -66,27 +83,27 @@ class _Block(NamedTuple):
 
 
 def tree_attention(
-    query: Tensor, key: Tensor, value: Tensor, visibility: TreeMask, options: AttentionOptions
+    query: Tensor, key: Tensor, value: Tensor, tree_mask: TreeMask, options: AttentionOptions
 ) -> Tensor:
     """`(N, heads, Dv)`, for `query (N, heads, D)`, `key (K, key heads, D)` and `value (K, key heads, Dv)`."""
-    blocks = visibility.once(_blocks, options.window, query.device)
+    blocks = tree_mask.once(_blocks, options.window, query.device)
     return _BlockAttention.apply(query, key, value, options.sinks, blocks, options)
 
 
-def _blocks(visibility: TreeMask, window: int | None, device: torch.device) -> list[_Block]:
+def _blocks(tree_mask: TreeMask, window: int | None, device: torch.device) -> list[_Block]:
     blocks, size = [], BLOCK_QUERIES[device.type]
-    own_positions = visibility.positions[-visibility.queries :]
-    for start in range(0, visibility.queries, size):
-        queries = torch.arange(start, min(start + size, visibility.queries))[:, None]
-        keys = ((visibility.first <= queries[-1]) & (visibility.end > start)).nonzero()[:, 0]
-        seen = (visibility.first[keys] <= queries) & (queries < visibility.end[keys])
+    own_positions = tree_mask.positions[-tree_mask.queries :]
+    for start in range(0, tree_mask.queries, size):
+        queries = torch.arange(start, min(start + size, tree_mask.queries))[:, None]
+        keys = ((tree_mask.first <= queries[-1]) & (tree_mask.end > start)).nonzero()[:, 0]
+        seen = (tree_mask.first[keys] <= queries) & (queries < tree_mask.end[keys])
         if window is not None:
-            seen &= own_positions[queries] - visibility.positions[keys] < window
+            seen &= own_positions[queries] - tree_mask.positions[keys] < window
         by_all = seen.all(0)
         by_some = seen.any(0) & ~by_all
         mask = torch.where(seen[:, None, by_some], 0.0, -torch.inf)
         order = torch.cat([keys[by_all], keys[by_some]])
-        blocks.append(_Block(slice(start, start + size), order.to(device), mask.to(device)))
+        blocks.append(_Block(slice(start, start + size), upload(order, device), upload(mask, device)))
     return blocks
 
 

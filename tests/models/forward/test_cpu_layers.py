@@ -25,6 +25,7 @@ from tests.tiny import END, HYBRID, save_tiny, tiny_model
 from tests.tuning import tune
 from tetherlm.distributed.world import World
 from tetherlm.models.forward import packing
+from tetherlm.models.forward.route import Route
 from tetherlm.ops import linear
 from tetherlm.ops.episode import Episode
 from tetherlm.ops.native import backend, library, pointwise
@@ -66,7 +67,7 @@ def test_what_is_fused_equals_the_stock_forward(family, shape, fused, caplog, mo
 @needs_a_compiler
 def test_in_bfloat16_the_kernels_pass_the_check_and_the_reference_is_identical():
     model = routed(trained_adapter(tiny_model(**WIDE).bfloat16()), kernels=backend.CPU)
-    assert model.route.backend == backend.CPU
+    assert model.route.kernels == Route(backend=backend.CPU).kernels
     assert_reference_is_identical(model)
 
 

@@ -1,5 +1,7 @@
 """FlexAttention against the block twin. On a CPU it has no compiled backward, so its eager form stands in."""
 
+from functools import cache, partial
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -74,10 +76,9 @@ def test_values_and_gradients_equal_the_block_twin(options, cached):
 
 def test_new_lengths_trace_nothing_new(monkeypatch):
     graphs = []
-    traced = torch.compile(
-        flex.attend, dynamic=True, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph
-    )
-    monkeypatch.setattr(flex, "compiled", lambda _: traced)
+    tracing = partial(torch.compile, backend=lambda graph, _, **__: graphs.append(graph) or graph)
+    monkeypatch.setattr(torch, "compile", tracing)
+    monkeypatch.setattr(flex, "compiled", cache(flex.compiled.__wrapped__))
     for length in (3, 300, 700):
         tree = TokenTree.of([Branch((0,) * length)])
         inputs = [torch.randn(length, heads, 16) for heads in (6, 3, 3)]

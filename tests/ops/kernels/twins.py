@@ -29,7 +29,7 @@ def flex_on_any_device():
         return
     with (
         warnings.catch_warnings(action="ignore"),
-        mock.patch("tetherlm.ops.kernels.flex.compiled", lambda function: function),
+        mock.patch("tetherlm.ops.kernels.flex.compiled", lambda function, **_: function),
         mock.patch("torch.nn.attention.flex_attention._validate_device", lambda *_: None),
     ):
         yield

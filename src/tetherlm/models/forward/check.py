@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -40,17 +40,24 @@ def scoring_route(module: nn.Module, longest: int, kernels: Backend | None, comp
         return _plain_route(module, reason, longest)
     route = routes[0]
     if kernels:
-        route = replace(
-            route, backend=_sound_kernels(LanguageModel(module, route), kernels), native=kernels is CPU
-        )
-        if reason := failure(lambda: _check_scores(LanguageModel(module, route))):
-            log.warning("Running without kernels, which is slower: %s.", reason)
-            route = routes[0]
+        route = _compare_kernels(LanguageModel(module, route.with_kernels(kernels, native=kernels is CPU)))
+        route = drop_faulty_kernels(route, partial(_scoring_failure, module))
     if compiling:
         route = replace(route, compiled=True)
-        if reason := failure(lambda: _check_scores(LanguageModel(module, route))):
+        if reason := _scoring_failure(module, route):
             route = route.without("compiled", reason)
     return route
+
+
+def drop_faulty_kernels(route: Route, failure_of: Callable[[Route], str | None]) -> Route:
+    """`route` if it passes a check of the whole model, or else without the one kernel at fault, or all."""
+    if not (reason := failure_of(route)):
+        return route
+    for name in route.kernels:
+        if not failure_of(route.switched_off(name)):
+            return route.without(name, reason)
+    log.warning("Running without kernels, which is slower: %s.", reason)
+    return replace(route, backend=PYTORCH, native=False)
 
 
 def failure(check: Callable[[], object]) -> str | None:
@@ -115,6 +122,8 @@ def _fast_route(model: LanguageModel, longest: int) -> Route:
         raise UnsupportedModel("its output layer is not a plain linear one")
     if short := _longest_of_one_encoding(model.config, longest):
         raise UnsupportedModel(f"it encodes all positions differently once a sequence passes {short} tokens")
+    if getattr(model.config, "attn_temperature_tuning", False):
+        raise UnsupportedModel("it scales queries by their index in the batch, not by their position")
     episodes, declared = probe_episodes(model), _declared_windows(model.config)
     tree = TokenTree.of([episode.branch for episode in episodes], whole_prompts=True)
     survey = _Survey(tree, model.device)
@@ -152,8 +161,8 @@ def _plain_route(module: nn.Module, reason: str, longest: int) -> Route:
     return model.route
 
 
-def _sound_kernels(model: LanguageModel, kernels: Backend) -> Backend:
-    """`kernels`, with its plain twin in place of each that fails or differs at this model's shapes."""
+def _compare_kernels(model: LanguageModel) -> Route:
+    """Its route, without each kernel that fails or differs from its plain twin at this model's shapes."""
     layers = frozenset(layer._replace(keys_of=None) for layer in model.route.attention)
     trains = torch.is_grad_enabled() and any(weight.requires_grad for weight in model.module.parameters())
     comparison = Comparison(
@@ -161,15 +170,18 @@ def _sound_kernels(model: LanguageModel, kernels: Backend) -> Backend:
     )
 
     def check(name: str) -> None:
-        if not (error := comparison.error(kernels, name)) <= comparison.tolerance:
+        if not (error := comparison.error(model.route.backend, name)) <= comparison.tolerance:
             raise UnsupportedModel(f"it differs from its plain twin by {error:.1%}")
 
-    sound = kernels
-    for name in (field.name for field in fields(Backend)):
-        if getattr(kernels, name) is not getattr(PYTORCH, name) and (reason := failure(partial(check, name))):
-            log.warning("Running without the kernel for %s, which is slower: %s.", name, reason)
-            sound = replace(sound, **{name: getattr(PYTORCH, name)})
-    return sound
+    route = model.route
+    for name in model.route.kernels:
+        if reason := failure(partial(check, name)):
+            route = route.without(name, reason)
+    return route
+
+
+def _scoring_failure(module: nn.Module, route: Route) -> str | None:
+    return failure(partial(_check_scores, LanguageModel(module, route)))
 
 
 def _check_scores(model: LanguageModel) -> None:

@@ -1,8 +1,7 @@
 """Puts our forwards on a model, and holds those for whole layers and for recurrent ones."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from functools import cache
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from tetherlm.models.forward.overrides import Override
 from tetherlm.models.forward.recurrent import as_mixer, cache_keyword
 from tetherlm.models.forward.route import OptimizationFailed
 from tetherlm.models.io.adapters import without_peft
+from tetherlm.ops.compiling import compiled
 
 
 @contextmanager
@@ -74,7 +74,7 @@ class _Layer(Override[nn.Module]):
             if not running.compiled:
                 return self.stock(*args, **kwargs)
             try:
-                return _compiled(type(self.module).forward)(self.module, *args, **kwargs)
+                return compiled(type(self.module).forward)(self.module, *args, **kwargs)
             except torch._dynamo.exc.TorchDynamoException as error:
                 # Its attention may have run already, so only starting the whole pass again is safe.
                 raise OptimizationFailed("compiled", error) from error
@@ -89,17 +89,3 @@ class _Layer(Override[nn.Module]):
         if running.checkpointing and torch.is_grad_enabled():
             return checkpoint(forward_again, *args, use_reentrant=False, preserve_rng_state=False)
         return forward(*args)
-
-
-@cache
-def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
-    """One compiled forward serves every layer of a class, and every number of tokens from 2."""
-    # Rounding as eager code does keeps the policy's pass, with gradients, equal to the reference's.
-    compiled = torch.compile(forward, dynamic=True, options={"emulate_precision_casts": True})
-
-    def run(*args: Any, **kwargs: Any) -> Any:
-        # Each kind of layer needs its variants. Floats must be constants to be captured.
-        with torch._dynamo.config.patch(recompile_limit=32, specialize_float=True):
-            return compiled(*args, **kwargs)
-
-    return run
