@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -58,17 +58,6 @@ def write_records(
     ends.finish()
     manifest.documents += ends.count
     return digest.digest()
-
-
-class _RecordBuffer(Buffer[list[Any]]):
-    def __init__(self, spans: np.ndarray, read: Callable[[np.ndarray], list[Any]]) -> None:
-        self._spans, self._read = spans, read
-
-    def locate(self, numbers: np.ndarray) -> np.ndarray:
-        return self._spans[numbers]
-
-    def take(self, places: np.ndarray) -> list[Any]:
-        return self._read(places)
 
 
 class Records(View[list[Any]]):
@@ -128,13 +117,13 @@ class Records(View[list[Any]]):
         places = np.arange(lengths.sum()) + np.repeat(np.arange(len(runs)), lengths)
         return np.stack([places + np.repeat(firsts - slots, lengths), ends[places], ends[places + 1]], axis=1)
 
-    def _load(self, runs: list[range]) -> _RecordBuffer:
+    def _load(self, runs: list[range]) -> Buffer[list[Any]]:
         spans = self._spans(runs)
         if (spans[:, 2] - spans[:, 1]).sum() > LARGEST_BUFFER:
             # Huge records stay in the store until their batch. The order is the same.
-            return _RecordBuffer(spans, lambda wanted: self._parse(*self._fetch(wanted)))
+            return Buffer(spans.__getitem__, lambda wanted: self._parse(*self._fetch(wanted)))
         data, moved = self._fetch(spans)
-        return _RecordBuffer(moved, partial(self._parse, data))
+        return Buffer(moved.__getitem__, partial(self._parse, data))
 
     def _gather(self, indices: np.ndarray) -> list[Any]:
         return self._parse(*self._fetch(self._spans([range(index, index + 1) for index in indices.tolist()])))

@@ -12,6 +12,7 @@ from tetherlm.corpus.documents import BATCH_CHARACTERS
 from tetherlm.corpus.folder import is_store_file
 from tetherlm.errors import InputError
 from tetherlm.readers import InputFile, expand_paths, open_input
+from tetherlm.readers.records import refuse_surrogates
 
 logger = logging.getLogger(__name__)
 
@@ -100,13 +101,8 @@ def string_sources(texts: Iterable[str], on_progress: OnProgress | None) -> Iter
     def chunks(index: int, text: str) -> Iterator[str]:
         nonlocal done
         for start in range(0, len(text), BATCH_CHARACTERS):
-            chunk = text[start : start + BATCH_CHARACTERS]
-            try:
-                done += len(chunk.encode())
-            except UnicodeEncodeError as error:
-                raise InputError(
-                    f"texts[{index}] holds {chunk[error.start]!r}, half of a character. Remove or repair it."
-                ) from None
+            chunk = refuse_surrogates(text[start : start + BATCH_CHARACTERS], f"texts[{index}]")
+            done += len(chunk.encode())
             yield chunk
             if on_progress:
                 on_progress(done, None)

@@ -4,6 +4,7 @@ import copy
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, TypeVar, overload
 
@@ -29,15 +30,12 @@ def held_out_count(size: int, fraction: float) -> int:
     return round(size * fraction)
 
 
-class Buffer(ABC, Generic[Batch]):
+@dataclass
+class Buffer(Generic[Batch]):
     """The examples that are in memory to be shuffled, numbered from 0."""
 
-    @abstractmethod
-    def locate(self, numbers: np.ndarray) -> np.ndarray:
-        """The positions of those examples in the buffer, to pass to `take`."""
-
-    @abstractmethod
-    def take(self, places: np.ndarray) -> Batch: ...
+    locate: Callable[[np.ndarray], np.ndarray]  # From examples' numbers to their positions in the buffer.
+    take: Callable[[np.ndarray], Batch]  # From those positions to a batch.
 
 
 class View(ABC, Generic[Batch]):

@@ -23,21 +23,6 @@ def _features_and_labels(windows: np.ndarray) -> WindowBatch:
     return features, windows[:, -1].astype(np.int64)
 
 
-class _TokenBuffer(Buffer[WindowBatch]):
-    def __init__(self, tokens: np.ndarray, run: int, run_tokens: int, width: int, stride: int) -> None:
-        self._run, self._stride, self._gap = run, stride, run_tokens - run * stride
-        self._dtype, self._width = tokens.dtype, width
-        # Each window is one opaque item, overlapping the next, so that a batch is a single 1-D lookup.
-        item = np.dtype((np.void, width * tokens.itemsize))
-        self._windows = np.ndarray(len(tokens) - width + 1, item, tokens, strides=tokens.strides)
-
-    def locate(self, numbers: np.ndarray) -> np.ndarray:
-        return numbers * self._stride + numbers // self._run * self._gap
-
-    def take(self, places: np.ndarray) -> WindowBatch:
-        return _features_and_labels(self._windows[places].view(self._dtype).reshape(-1, self._width))
-
-
 class Windows(View[WindowBatch]):
     """A view of a corpus's tokens. Its batches are int64 arrays: features (B, context) and labels (B,)."""
 
@@ -85,14 +70,21 @@ class Windows(View[WindowBatch]):
             for start in range(0, len(windows), batch_size):
                 yield _features_and_labels(windows[start : start + batch_size])
 
-    def _load(self, runs: list[range]) -> _TokenBuffer:
+    def _load(self, runs: list[range]) -> Buffer[WindowBatch]:
         width = self.context + 1
         run_tokens = (self.run_length - 1) * self.stride + width
         tokens = allocate(len(runs) * run_tokens, self._dtype)
         starts = [self._starts[run[0]] for run in runs]
         stops = [self._starts[run[-1]] + width for run in runs]
         self._tokens.read_into(tokens, starts, stops, range(0, len(tokens), run_tokens))
-        return _TokenBuffer(tokens, self.run_length, run_tokens, width, self.stride)
+        # Each window is one opaque item, overlapping the next, so that a batch is a single 1-D lookup.
+        item = np.dtype((np.void, width * tokens.itemsize))
+        windows = np.ndarray(len(tokens) - width + 1, item, tokens, strides=tokens.strides)
+        gap = run_tokens - self.run_length * self.stride
+        return Buffer(
+            locate=lambda numbers: numbers * self.stride + numbers // self.run_length * gap,
+            take=lambda places: _features_and_labels(windows[places].view(self._dtype).reshape(-1, width)),
+        )
 
     def _gather(self, indices: np.ndarray) -> WindowBatch:
         width = self.context + 1

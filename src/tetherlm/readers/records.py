@@ -50,7 +50,7 @@ def json_value(value: Any, location: str) -> Any:
         if remaining < 0:
             raise too_large(location)
         if isinstance(value, str):
-            return _without_surrogates(value, location)
+            return refuse_surrogates(value, location)
         if value is None or isinstance(value, int):
             return value
         if isinstance(value, float):
@@ -69,7 +69,7 @@ def json_value(value: Any, location: str) -> Any:
     return convert(value, 1, None)
 
 
-def _without_surrogates(text: str, location: str) -> str:
+def refuse_surrogates(text: str, location: str) -> str:
     try:
         if not text.isascii():
             text.encode()
