@@ -32,6 +32,8 @@ class Card(NamedTuple):
             warp_size=32,
             total_memory=2**34,
             L2_cache_size=2**25,
+            memory_clock_rate=2 * 10**6,
+            memory_bus_width=4096,
             gcnArchName="",
         )
         return {

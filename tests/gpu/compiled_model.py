@@ -49,8 +49,8 @@ def on_the_card(module):
         yield LanguageModel(module, route)
 
 
-def update(model, episodes):
-    logps = model.score(episodes, 1.0, TILE).logps
+def update(model, episodes, checkpointing=False):
+    logps = model.score(episodes, 1.0, TILE, checkpointing).logps
     torch.autograd.grad(logps.sum(), list(model.module.parameters()))
 
 

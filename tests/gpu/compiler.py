@@ -20,6 +20,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import MockTensor
 
 from tests.gpu.cards import CARDS, CUDA
+from tetherlm.ops.kernels import flex
 
 # Besides views, these operations launch nothing.
 _FREE = re.compile(r"empty|^(_unsafe_view|detach|lift_fresh|device|alias)$|^(sym|is)_")
@@ -149,6 +150,7 @@ def _no_device_work():
     )
     yield mock.patch("torch._inductor.output_code.align_inputs_from_check_idxs", lambda run, *_, **__: run)
     yield mock.patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor)
+    yield mock.patch.object(flex, "block_mask", flex.block_mask.__wrapped__)  # Its cache goes by values.
     yield torch._inductor.config.patch(
         shape_padding=False,
         joint_graph_constant_folding=False,
