@@ -214,12 +214,3 @@ def test_a_huge_prompt_is_skipped_without_tokenizing_all_of_it(tiny_folder, tmp_
     tune(tiny_folder, tmp_path, prompts=["a", "b" * 8_000_000], on_long_prompt="skip", max_steps=1)
     assert {row["prompt"] for row in logged(tmp_path, "samples")} == {"a"}
     assert sum(seen) < 300_000
-
-
-def test_the_copies_that_save_time_are_planned_and_are_the_first_to_go(planner, monkeypatch):
-    monkeypatch.setattr("tetherlm.memory.costs.gains_from_packing", lambda *_: True)
-    monkeypatch.setattr("tetherlm.memory.costs.packed_bytes", lambda _: 2**27)
-    workload = Workload(2, 4, 20, 20)
-    ample, tight = planner(workload, 2**31), planner(workload, LOADED + 2**28)
-    assert ample.plan.packs_weights and ample.record()["parts"]["packed_weights"] >= 2**27
-    assert not tight.plan.packs_weights and tight.plan.rollout_rows == ample.plan.rollout_rows

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from tests.ops import attention_cases as cases
 from tests.ops.kernels.twins import DTYPES, assert_equal_to_rounding
+from tests.ops.layer_cases import assert_step_as_plain
 from tetherlm.ops.attention import TreeMask
 from tetherlm.ops.backend import PYTORCH
 from tetherlm.ops.decode_attention import LayerCache
@@ -78,6 +79,38 @@ def test_decode_attention(dtype, shape, options, widths):
     expected = PYTORCH.decode_attention(*(part.float() for part in new), plain, rows, options)
     assert_equal_to_rounding(CPU.decode_attention(*new, cache, rows, options), expected)
     assert all(torch.equal(ours.float(), theirs) for ours, theirs in zip(cache, plain, strict=True))
+
+
+@given(
+    st.lists(
+        st.tuples(st.integers(1, 20), st.lists(st.integers(0, 20), min_size=1, max_size=25)),
+        min_size=1,
+        max_size=3,
+    ),
+    st.tuples(
+        st.integers(16, 70),
+        st.integers(16, 70),
+        st.sampled_from([2, 6]),
+        st.sampled_from([1, 2]),
+        st.sampled_from([6, 20, 64]),
+    ),
+    st.lists(st.sampled_from([0, 1, 8, 13, 64]), min_size=7, max_size=7),
+)
+def test_a_whole_decode_step(dtype, rows, sizes, ranks):
+    assert_step_as_plain(CPU.decode_layers, dtype, rows, sizes, ranks)
+
+
+@pytest.mark.parametrize("width", [5, 256, 6001])
+def test_sampling(dtype, width):
+    torch.manual_seed(width)
+    raw, numbers = (torch.randn(6, width) * 3).to(dtype), torch.arange(6)
+    raw[1, :-2] = -torch.inf
+    rest = numbers * 7919, numbers, LogitTransform(0.5, None, 0.7)
+    tokens, logps = CPU.sample(raw, *rest)
+    assert torch.equal(tokens, PYTORCH.sample(raw, *rest)[0])
+    torch.testing.assert_close(logps, rest[2](raw).log_softmax(1)[numbers, tokens], rtol=1e-5, atol=1e-5)
+    raw[2, 0], raw[3, -1] = torch.nan, torch.inf
+    assert CPU.sample(raw, *rest)[1].isfinite().tolist() == [True, True, False, False, True, True]
 
 
 @pytest.mark.parametrize("width", [1, 6001])

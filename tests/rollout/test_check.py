@@ -26,7 +26,7 @@ from tetherlm.models.io.adapters import add_lora
 from tetherlm.ops.backend import PYTORCH
 from tetherlm.ops.decode_attention import LayerCache, decode_attention
 
-OPERATIONS = [field.name for field in dataclasses.fields(PYTORCH)]
+OPERATIONS = [name for name, twin in vars(PYTORCH).items() if twin]
 
 
 def test_kernels_end_to_end(kernels, caplog):  # noqa: F811
@@ -37,7 +37,7 @@ def test_kernels_end_to_end(kernels, caplog):  # noqa: F811
         model = routed(tiny_model("gemma2", **shape).to(DEVICE), kernels=kernels)
         assert_scores_as_stock(model, EPISODES[:3])
         sampled = assert_samples_as_stock(model, prompts, size=2, length=3)
-    assert model.route.kernels == OPERATIONS
+    assert model.route.kernels == [*OPERATIONS, "decode_layers"]
     assert not warnings_in(caplog)
     plain = assert_samples_as_stock(routed(tiny_model("gemma2", **shape)), prompts, size=2, length=3)
     assert ids_of(sampled) == ids_of(plain)

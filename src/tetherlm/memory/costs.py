@@ -10,13 +10,11 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from tetherlm.memory.plan import Workload
 from tetherlm.models.forward.check import probe_episodes
 from tetherlm.models.forward.language_model import LanguageModel
-from tetherlm.models.forward.packing import packed_bytes
 from tetherlm.models.forward.tree_layout import padding_tokens
 from tetherlm.ngram import NgramModel
 from tetherlm.ops.attention import BLOCK_QUERIES
 from tetherlm.ops.backend import PYTORCH
 from tetherlm.ops.head import TILE_COLUMNS
-from tetherlm.ops.linear import gains_from_packing
 from tetherlm.ops.native.attention import gradient_copies
 
 # A float32 logit and the temporaries made from it.
@@ -35,7 +33,6 @@ class Footprint:
 
     trains: bool
     saved_bytes_per_token: int
-    packed_bytes: int
     width: int
     reference_token: int
 
@@ -44,13 +41,7 @@ class Footprint:
         cls, model: LanguageModel, trains: bool, workload: Workload, reference_token: int = 0
     ) -> "Footprint":
         width = model.stock.get_input_embeddings().weight.shape[1]
-        return cls(
-            trains,
-            _saved_bytes_per_token(model, workload),
-            packed_bytes(model.module),
-            width,
-            reference_token,
-        )
+        return cls(trains, _saved_bytes_per_token(model, workload), width, reference_token)
 
 
 @dataclass(frozen=True)
@@ -62,9 +53,9 @@ class Costs:
     forward_token: int
     token: int
     checkpointed_token: int
-    # The two optional copies, or 0 where they gain nothing: a token's logits, and the packed weights.
+    # The optional copy of a token's logits, or 0 where it gains nothing.
     kept_logits: int
-    packed_weights: int
+    packed_weights: int = 0
 
 
 def costs_of(model: LanguageModel, footprint: Footprint, workload: Workload) -> Costs:
@@ -106,11 +97,8 @@ def costs_of(model: LanguageModel, footprint: Footprint, workload: Workload) -> 
 
     of_a_pass = forward, token, min(token, checkpointed) if model.layers else token
     sizes = room, slot, *(max(size, footprint.reference_token / GAPS[kind]) for size in of_a_pass)
-    on_cpu = kind == "cpu" and route.fast
-    kept_logits = config.vocab_size * itemsize * (on_cpu and footprint.trains)
-    packs = on_cpu and workload.samples and gains_from_packing(model.dtype, route.native)
-    sizes += kept_logits, footprint.packed_bytes if packs else 0
-    return Costs(*(math.ceil(size * GAPS[kind]) for size in sizes))
+    kept_logits = config.vocab_size * itemsize * (kind == "cpu" and route.fast and footprint.trains)
+    return Costs(*(math.ceil(size * GAPS[kind]) for size in (*sizes, kept_logits)))
 
 
 def forward_token_bytes(model: LanguageModel, workload: Workload) -> int:

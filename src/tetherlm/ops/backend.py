@@ -1,4 +1,4 @@
-"""The five operations that have both a plain PyTorch form and a faster twin."""
+"""The operations that have both a plain PyTorch form and a faster twin."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from torch import Tensor
 from tetherlm.ops import attention, decode_attention, logits, sampling
 from tetherlm.ops.attention import AttentionOptions, TreeMask
 from tetherlm.ops.decode_attention import DecodeRows, LayerCache
+from tetherlm.ops.decode_layers import DecodeLayers
 from tetherlm.ops.logits import LogitTransform
 
 
@@ -18,6 +19,8 @@ class Backend:
     sample: Callable[[Tensor, Tensor, Tensor, LogitTransform], tuple[Tensor, Tensor]]
     tile_sums: Callable[[Tensor, Tensor, LogitTransform], Tensor]
     tile_gradient: Callable[[Tensor, Tensor, Tensor, Tensor, LogitTransform], Tensor]
+    # Its plain twin is the model's own forward.
+    decode_layers: DecodeLayers | None = None
 
 
 PYTORCH = Backend(

@@ -24,6 +24,8 @@ _PREFERS_ONEDNN = (
     _HAS_ONEDNN and torch.backends.cpu.get_cpu_capability() == "AVX512" and "AuthenticAMD" in _CPU_INFO
 )
 HAS_BFLOAT16 = _HAS_ONEDNN and any(flag in _CPU_INFO for flag in ("avx512_bf16", "amx_bf16"))
+# Intel's matrix units are much faster than the vectors that our kernel uses.
+_HAS_AMX = _HAS_ONEDNN and "amx_bf16" in _CPU_INFO
 # Below this many weights, the cost of choosing outweighs the gain.
 _SMALLEST_WEIGHT = 2**16
 # Up to this many rows, copying the weights into a library's order costs a good part of the product.
@@ -52,23 +54,9 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         total += linear(left, right.T)
 
 
-def gains_from_packing(dtype: torch.dtype, native: bool) -> bool:
-    """Our kernel needs no packing, but cannot use a processor's bfloat16 products."""
-    return HAS_BFLOAT16 if dtype == torch.bfloat16 else _HAS_ONEDNN and not native
-
-
-def pack(weight: Tensor, rows: int) -> Tensor:
-    """A copy in oneDNN's own order, for `packed_linear` on about this many rows."""
-    return torch.ops.mkldnn._reorder_linear_weight(weight, rows)
-
-
-def packed_linear(inputs: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(inputs, packed, bias, "none", [], "")
-
-
 def _product(rows: Tensor, weight: Tensor, bias: Tensor | None = None, native: bool = False) -> Tensor:
     is_few = len(rows) <= _FEW_ROWS and weight.is_contiguous()
-    if is_few and native and not gains_from_packing(weight.dtype, native):
+    if is_few and native and not (_HAS_AMX and weight.dtype == torch.bfloat16):
         return few_rows(rows, weight, bias)
     if weight.dtype != torch.float32 or not _HAS_ONEDNN:
         return functional.linear(rows, weight, bias)
@@ -85,7 +73,8 @@ def _product(rows: Tensor, weight: Tensor, bias: Tensor | None = None, native: b
 
 def _by_onednn(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     # oneDNN reads a weight in row or in column order, but no other strides.
-    return packed_linear(rows, weight if weight.T.is_contiguous() else weight.contiguous(), bias)
+    weight = weight if weight.T.is_contiguous() else weight.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
 
 
 class _Linear(torch.autograd.Function):

@@ -42,13 +42,19 @@ def sample(raw: Tensor, keys: Tensor, positions: Tensor, transform: LogitTransfo
     `raw` is `(B, V)` and may hold -inf, and `keys` and `positions` are int64 `(B,)`.
     """
     logits = functional.pad(transform(raw), (0, -raw.shape[1] % BLOCK), value=-torch.inf)
-    blocks = logits.view(len(raw), -1, BLOCK)
-    masses = blocks.logsumexp(2)
-    noise = gumbel_noise(keys, positions, BLOCK + masses.shape[1])
-    block = (masses + noise[:, BLOCK:]).argmax(1)
-    rows = torch.arange(len(raw), device=raw.device)
-    tokens = block * BLOCK + (blocks[rows, block] + noise[:, :BLOCK]).argmax(1)
-    return tokens, logits[rows, tokens] - masses.logsumexp(1)
+    return sample_by_block(raw, logits.view(len(raw), -1, BLOCK).logsumexp(2), keys, positions, transform)
+
+
+def sample_by_block(
+    raw: Tensor, masses: Tensor, keys: Tensor, positions: Tensor, transform: LogitTransform
+) -> tuple[Tensor, Tensor]:
+    """`sample`, given the logsumexp of each block's logits."""
+    noise, last = gumbel_noise(keys, positions, BLOCK + masses.shape[1]), raw.shape[1] - 1
+    block = (masses + noise[:, BLOCK:]).argmax(1, keepdim=True)
+    tokens = block * BLOCK + torch.arange(BLOCK, device=raw.device)
+    logits = transform(raw.gather(1, tokens.clamp(max=last))).masked_fill_(tokens > last, -torch.inf)
+    chosen = (logits + noise[:, :BLOCK]).argmax(1, keepdim=True)
+    return tokens.gather(1, chosen)[:, 0], logits.gather(1, chosen)[:, 0] - masses.logsumexp(1)
 
 
 def keep_likeliest(logits: Tensor, top_k: int, top_p: float) -> Tensor:

@@ -21,6 +21,7 @@ from tetherlm.models.forward.route import Route
 from tetherlm.ngram import NgramModel
 from tetherlm.ops.backend import Backend
 from tetherlm.ops.sampling import sample_key
+from tetherlm.rollout.decode_step import check_fused_step
 from tetherlm.rollout.engine import Engines
 from tetherlm.rollout.sampling import SamplingParams
 from tetherlm.rollout.scheduler import Capacity
@@ -45,6 +46,9 @@ def settle_route(
     def eager_failure(candidate: Route) -> str | None:
         return _sampling_failure(module, replace(candidate, compiled=False))
 
+    eager = LanguageModel(module, replace(route, compiled=False))
+    if route.backend.decode_layers and (reason := failure(partial(check_fused_step, eager))):
+        route = route.without("decode_layers", reason)
     if route.kernels:
         route = drop_faulty_kernels(route, eager_failure)
     # Attention's cache is ours and is tested. A recurrent layer's single step is the model's own.

@@ -7,13 +7,14 @@ from typing import TypeVar
 import torch
 
 from tetherlm.models.forward.language_model import LanguageModel
-from tetherlm.models.forward.packing import PackedWeights
+from tetherlm.models.forward.llama_layers import llama_layers
 from tetherlm.ops.decode_attention import DecodeRows
 from tetherlm.ops.tree import Branch
 from tetherlm.rollout.cache import Cache
+from tetherlm.rollout.decode_step import decode_step
 from tetherlm.rollout.generation import sample_next
 from tetherlm.rollout.graphs import CapturedSteps
-from tetherlm.rollout.layouts import DecodeStep, Extension, Prefill
+from tetherlm.rollout.layouts import Extension, Prefill
 from tetherlm.rollout.sampling import SamplingParams
 from tetherlm.rollout.scheduler import Capacity, PromptSlot, Slot
 
@@ -37,7 +38,7 @@ class Decoder:
             self._table = torch.zeros(5, rows, dtype=torch.int64)
             self._members = torch.zeros(capacity.prompt_slots, capacity.group_size, dtype=torch.int64)
             self._logps = torch.zeros(rows)
-        self._packed = PackedWeights(model.module, rows) if capacity.packs_weights else None
+        self._layers = llama_layers(model)
         self._graphs = CapturedSteps(self._step, rows) if route.graphs else None
 
     def serves(self, sampling: SamplingParams, wanted: Capacity) -> bool:
@@ -86,12 +87,10 @@ class Decoder:
 
     def _extend(self, slots: list[Slot]) -> None:
         layout = Extension(self._model, self._cache, slots)
-        hidden = self._model.hidden(layout.ids, layout.positions, layout, packed=self._packed)[layout.last]
+        hidden = self._model.hidden(layout.ids, layout.positions, layout)[layout.last]
         for slot in slots:
             slot.cached = len(slot.live.ids)
-        sample_next(
-            self._model, self._model.raw_logits(hidden, self._packed), [slot.live for slot in layout.slots]
-        )
+        sample_next(self._model, self._model.raw_logits(hidden), [slot.live for slot in layout.slots])
 
     def _decode(self, slots: list[Slot]) -> None:
         route, live = self._model.route, len(slots)
@@ -136,10 +135,10 @@ class Decoder:
         """One more token for the first `batch` rows. It never waits for the device, so it can be captured."""
         model = self._model
         tokens, keys, slots, places, prompt_lengths = self._table[:, :batch]
-        layout = DecodeStep(model, self._cache, DecodeRows(slots, places, prompt_lengths, self._members))
-        hidden = model.hidden(tokens, prompt_lengths + places, layout, packed=self._packed)
+        rows = DecodeRows(slots, places, prompt_lengths, self._members)
+        hidden = decode_step(model, self._layers, self._cache, tokens, rows)
         places.add_(1)
-        chosen, logps = self._sampling.choose(model, model.raw_logits(hidden, self._packed), keys, places)
+        chosen, logps = self._sampling.choose(model, model.raw_logits(hidden), keys, places)
         tokens.copy_(chosen)
         self._logps[:batch] = logps
 

@@ -110,7 +110,7 @@ class Extension:
         return output
 
 
-class DecodeStep:
+class DecodeLayout:
     """One token a row. It never waits for the device, and writes in place, so it can be captured."""
 
     def __init__(self, model: LanguageModel, cache: Cache, rows: DecodeRows) -> None:

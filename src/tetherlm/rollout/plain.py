@@ -102,5 +102,5 @@ class StockRunner:
             use_cache=self._model.route.stock_cache,
             return_dict_in_generate=True,
         )
-        with ForwardPass(self._model.config, None).running():
+        with ForwardPass(None).running():
             return stock.generate(ids, attention_mask=mask, **options)

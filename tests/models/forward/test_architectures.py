@@ -31,7 +31,7 @@ def test_models_on_the_plain_path(family, caplog):
 
 
 # The load check reaches the first of these thresholds, but not the second.
-@pytest.mark.parametrize(("chunk", "threshold"), [(8, 8), (8, 16)])
+@pytest.mark.parametrize(("chunk", "threshold"), [(8, 8), (8, 16), (None, 16)])
 def test_llama_4_scales_queries_by_their_true_positions(chunk, threshold):
     fields = {"attention_chunk_size": chunk, "floor_scale": threshold, "no_rope_layers": [1, 0]}
     model = routed(tiny_model("llama4_text", **PLAIN["llama4_text"][0] | fields))

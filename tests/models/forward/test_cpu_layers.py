@@ -1,4 +1,4 @@
-"""The CPU's faster layers in whole models: fused kernels, packed weights, and gradients added in place."""
+"""The CPU's faster layers in whole models: fused kernels, and gradients added in place."""
 
 import shutil
 from collections import Counter
@@ -10,32 +10,24 @@ import torch
 from tests.models.comparing import (
     EPISODES,
     assert_close,
-    assert_sampled_as_stock,
     assert_samples_as_stock,
     assert_scores_as_stock,
     expected_logps,
-    play_turns,
     routed,
-    starts,
     warnings_in,
 )
 from tests.models.forward.test_scoring import WIDE, assert_reference_is_identical, trained_adapter
 from tests.scenarios import assert_equal_to_rounding, record
-from tests.tiny import END, HYBRID, save_tiny, tiny_model
+from tests.tiny import HYBRID, save_tiny, tiny_model
 from tests.tuning import tune
 from tetherlm.distributed.world import World
-from tetherlm.models.forward import packing
 from tetherlm.models.forward.route import Route
 from tetherlm.ops import linear
 from tetherlm.ops.episode import Episode
 from tetherlm.ops.native import backend, library, pointwise
-from tetherlm.rollout.engine import Engines
-from tetherlm.rollout.sampling import SamplingParams
-from tetherlm.rollout.scheduler import Capacity
 from tetherlm.trainer.optimizer import Adam, Optimizer
 
 needs_a_compiler = pytest.mark.skipif(not shutil.which("cc"), reason="no C compiler")
-needs_onednn = pytest.mark.skipif(not linear._HAS_ONEDNN, reason="no oneDNN")
 
 
 @needs_a_compiler
@@ -71,21 +63,6 @@ def test_in_bfloat16_the_kernels_pass_the_check_and_the_reference_is_identical()
     assert_reference_is_identical(model)
 
 
-@needs_onednn
-@pytest.mark.parametrize("lora", [False, True])
-def test_packed_weights_sample_as_stock_with_one_product_for_each_set_of_siblings(lora, monkeypatch):
-    module, products = tiny_model("qwen2", **WIDE | {"num_key_value_heads": 4}), []
-    model = routed(trained_adapter(module) if lora else module)
-    monkeypatch.setattr(
-        packing, "packed_linear", lambda *all: products.append(all[1].shape[0]) or linear.packed_linear(*all)
-    )
-    engine = Engines(model).new(
-        SamplingParams(9, (END, *range(100))), Capacity(4, 3, 3, 6, 64, packs_weights=True)
-    )
-    assert_sampled_as_stock(model.module, play_turns(engine, starts()))
-    assert products[:9] == [3 * 256, 256, 2 * 256, 256] * 2 + [300]
-
-
 @pytest.mark.parametrize(("keeps_logits", "prefers_onednn"), [(False, False), (True, linear._HAS_ONEDNN)])
 def test_gradients_added_in_place_equal_autograds(keeps_logits, prefers_onednn, monkeypatch):
     monkeypatch.setattr(linear, "_PREFERS_ONEDNN", prefers_onednn)
@@ -103,8 +80,7 @@ def test_gradients_added_in_place_equal_autograds(keeps_logits, prefers_onednn, 
 
 
 @needs_a_compiler
-@needs_onednn
-def test_a_run_with_no_compiler_says_so_packs_its_weights_and_ends_the_same(tmp_path, monkeypatch, capsys):
+def test_a_run_with_no_compiler_says_so_and_ends_the_same(tmp_path, monkeypatch, capsys):
     model = save_tiny(tmp_path / "model", **WIDE)
     tune(model, tmp_path / "kernels", max_steps=2, learning_rate=1e-5)
     monkeypatch.setenv("CC", "no-such-compiler")
@@ -112,6 +88,5 @@ def test_a_run_with_no_compiler_says_so_packs_its_weights_and_ends_the_same(tmp_
     tune(model, tmp_path / "none", max_steps=2, learning_rate=1e-5)
     assert capsys.readouterr().err.count("With a C compiler") == 1
     with_kernels, without = (record(tmp_path / name) for name in ("kernels", "none"))
-    assert (with_kernels["path"], with_kernels["plan"]["parts"]["packed_weights"]) == ("fast, kernels", 0)
-    assert without["path"] == "fast" and without["plan"]["parts"]["packed_weights"] > 4 * 2 * 5 * 256**2
+    assert (with_kernels["path"], without["path"]) == ("fast, kernels", "fast")
     assert_equal_to_rounding(tmp_path / "none", tmp_path / "kernels")

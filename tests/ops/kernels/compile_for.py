@@ -1,6 +1,6 @@
 """Compiles the kernels for a GPU that need not be present, and prints a line of JSON for each.
 
-    python -m tests.ops.kernels.compile_for 86 bfloat16 64 128 256 [--cap 30]
+    python -m tests.ops.kernels.compile_for 86 bfloat16 64 128 256 [--cap 30] [--layers RANK]
 
 The real launchers are called, so each kernel is specialised just as it would be on the GPU.
 """
@@ -17,6 +17,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from tests.ops.layer_cases import random_layer
 from tetherlm.ops.attention import AttentionOptions
 from tetherlm.ops.decode_attention import DecodeRows, LayerCache
 from tetherlm.ops.kernels import GPU
@@ -58,6 +59,15 @@ def launch_all(dtype, width, cap, count):
     GPU.tile_gradient(tile, numbers, *GPU.tile_sums(tile, numbers, transform)[:2], transform)
 
 
+def launch_layers(dtype, width, rank, count):
+    """A decode step's layer with heads of this width. With a `rank`, it has LoRA, biases and q and k norms."""
+    layer = random_layer(dtype, (256, 384, 14, 2, width), [rank] * 7, variant=bool(rank))
+    numbers, angles = torch.zeros(count, dtype=torch.int64), torch.empty(count, width, dtype=dtype)
+    cache = LayerCache(*(torch.empty(size, 2, count, width, dtype=dtype) for size in (1, 1, count, count)))
+    rows = DecodeRows(numbers, numbers, numbers, numbers[None])
+    GPU.decode_layers(torch.empty(count, 256, dtype=dtype), angles, angles, [layer], [cache], rows)
+
+
 def describe(kernel):
     with tempfile.TemporaryDirectory() as folder:
         (binary := Path(folder, "kernel.cubin")).write_bytes(kernel.asm["cubin"])
@@ -78,13 +88,17 @@ def main():
     parser.add_argument("dtype", choices=["bfloat16", "float32"])
     parser.add_argument("widths", type=int, nargs="+")
     parser.add_argument("--cap", type=float)
+    parser.add_argument("--layers", type=int, metavar="RANK", help="the fused step instead; 0 has no LoRA")
     arguments = parser.parse_args()
     compiled = compile_instead_of_launching(arguments.capability)
     for width in arguments.widths:
         known = len(compiled)
         # Triton specialises on integers that are 1 or divide by 16, unless it is told not to.
         for count in (1, 16, 131):
-            launch_all(getattr(torch, arguments.dtype), width, arguments.cap, count)
+            if arguments.layers is None:
+                launch_all(getattr(torch, arguments.dtype), width, arguments.cap, count)
+            else:
+                launch_layers(getattr(torch, arguments.dtype), width, arguments.layers, count)
         for kernel in list(compiled.values())[known:]:
             print(json.dumps({"width": width, **describe(kernel)}), flush=True)
 

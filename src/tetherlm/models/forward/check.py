@@ -175,7 +175,8 @@ def _compare_kernels(model: LanguageModel) -> Route:
 
     route = model.route
     for name in model.route.kernels:
-        if reason := failure(partial(check, name)):
+        # The fused decode step needs a cache, so the check for sampling compares it.
+        if name != "decode_layers" and (reason := failure(partial(check, name))):
             route = route.without(name, reason)
     return route
 
@@ -211,7 +212,7 @@ def _stock_logits(model: LanguageModel, episodes: list[Episode]) -> Tensor:
     capped = getattr(model.config, "attn_logit_softcapping", None)
     precise = model.dtype != torch.float32 and model.stock._supports_sdpa and not capped
     rows = []
-    with attention_set_to(model.config, "sdpa" if precise else "eager"):
+    with attention_set_to("sdpa" if precise else "eager"):
         for episode in episodes:
             ids = torch.tensor([episode.branch.prompt + episode.branch.rest], device=model.device)
             rows.append(model.stock(input_ids=ids, use_cache=False).logits[0, -episode.sampled_count :])

@@ -27,8 +27,6 @@ class Linear(Override[nn.Linear]):
 
     def run(self, running: ForwardPass, inputs: Tensor) -> Tensor:  # type: ignore[override]
         layer = self.module
-        if running.packed and (product := running.packed(layer, inputs)) is not None:
-            return product
         return linear(
             inputs, layer.weight.T if isinstance(layer, Conv1D) else layer.weight, layer.bias, running.native
         )

@@ -41,20 +41,18 @@ class UnsupportedModel(Exception):
 class ForwardPass:
     """One forward pass of ours. With no `layout`, as on the plain path, attention is the model's own."""
 
-    config: PreTrainedConfig
     layout: Layout | None
     compiled: bool = False
     checkpointing: bool = False
-    # On a CPU: whether our C kernels may be used, and a rollout's packed copy of the linear layers.
+    # On a CPU: whether our C kernels may be used.
     native: bool = False
-    packed: Callable[[nn.Module, Tensor], Tensor | None] | None = None
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """Outside this, and on other threads, the model is stock, so that a reward or a tool can use it."""
         token = current_pass.set(self)
         try:
-            with attention_set_to(self.config, HOOK if self.layout else self.config._attn_implementation):
+            with attention_set_to(HOOK if self.layout else None):
                 yield
         finally:
             current_pass.reset(token)
@@ -80,8 +78,8 @@ PreTrainedConfig._attn_implementation = _configured.getter(  # type: ignore[meth
 
 
 @contextmanager
-def attention_set_to(config: PreTrainedConfig, implementation: str) -> Iterator[None]:
-    """Inside this, models that this thread calls use that attention. No config is changed."""
+def attention_set_to(implementation: str | None) -> Iterator[None]:
+    """Inside this, models that this thread calls use that attention, or with None their own."""
     before, _attention.implementation = _attention.implementation, implementation
     try:
         yield

@@ -13,7 +13,6 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tetherlm.models.forward.hook import ForwardPass, Layout
-from tetherlm.models.forward.packing import PackedWeights
 from tetherlm.models.forward.route import OptimizationFailed, Route
 from tetherlm.models.forward.tree_layout import TreeLayout
 from tetherlm.models.io.adapters import without_peft
@@ -23,6 +22,7 @@ from tetherlm.ops.episode import Episode
 from tetherlm.ops.head import head_logprobs, logprobs
 from tetherlm.ops.logits import LogitTransform
 from tetherlm.ops.tree import Branch, TokenTree, shared_tokens
+from tetherlm.ops.upload import upload
 
 T = TypeVar("T")
 
@@ -150,8 +150,8 @@ class LanguageModel:
     def logits(self, rows: Tensor, temperature: float = 1.0) -> Tensor:
         return self.transform(temperature)(self.raw_logits(rows) if self.route.fast else rows)
 
-    def raw_logits(self, hidden: Tensor, packed: PackedWeights | None = None) -> Tensor:
-        with ForwardPass(self.config, None, native=self.route.native, packed=packed).running():
+    def raw_logits(self, hidden: Tensor) -> Tensor:
+        with ForwardPass(None, native=self.route.native).running():
             return self.head(hidden)
 
     def transform(self, temperature: float) -> LogitTransform:
@@ -165,18 +165,11 @@ class LanguageModel:
             factor / divisor, getattr(self.config, "final_logit_softcapping", None), temperature
         )
 
-    def hidden(
-        self,
-        ids: Tensor,
-        positions: Tensor,
-        layout: Layout,
-        checkpointing: bool = False,
-        packed: PackedWeights | None = None,
-    ) -> Tensor:
+    def hidden(self, ids: Tensor, positions: Tensor, layout: Layout, checkpointing: bool = False) -> Tensor:
         """`(N, H)`: the output layer's input for N tokens, which `layout` mixes."""
         # A single token would be compiled as a case of its own.
         compiled = self.route.compiled and len(ids) > 1
-        with ForwardPass(self.config, layout, compiled, checkpointing, self.route.native, packed).running():
+        with ForwardPass(layout, compiled, checkpointing, self.route.native).running():
             outputs = self.stock.get_decoder()(
                 input_ids=ids[None], position_ids=positions[None], use_cache=False
             )
@@ -193,7 +186,7 @@ class LanguageModel:
                 np.array([(*one.prompt, *one.rest, *[0] * (width - one.length)) for one in branches])
             )
             wanted = {"logits_to_keep": width + 1 - min(len(one.prompt) for one in branches)} if trims else {}
-            with ForwardPass(self.config, None, checkpointing=checkpointing).running():
+            with ForwardPass(None, checkpointing=checkpointing).running():
                 batch = self.stock(
                     input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **wanted
                 )
@@ -217,4 +210,4 @@ class LanguageModel:
         yield members
 
     def _tensor(self, values: np.ndarray) -> Tensor:
-        return torch.from_numpy(values).to(self.device)
+        return upload(values, self.device)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from tetherlm.models.forward.hook import Mixer, State
 from tetherlm.ops.tree import Chain
+from tetherlm.ops.upload import upload
 
 _CACHE_KEYWORDS = ("cache", "cache_params", "past_key_values")
 
@@ -91,9 +92,9 @@ class ChainSchedule:
             starts, ends = torch.tensor([chains[index][:2] for index in members]).T[:, :, None]
             # A layer takes a single token by a path that works in place, and so has no gradient.
             tokens = starts + torch.arange(max(int((ends - starts).max()), 1 if exact else 2))
-            self._calls.append(_Call(members, tokens.minimum(ends - 1).to(device)))
+            self._calls.append(_Call(members, upload(tokens.minimum(ends - 1), device)))
             real.append(torch.where(tokens < ends, tokens, -1).flatten())
-        self._places = torch.cat(real).argsort()[-chains[-1].end :].to(device)
+        self._places = upload(torch.cat(real).argsort()[-chains[-1].end :], device)
 
     def run(self, mixer: Mixer, hidden: Tensor, initial: State | None = None) -> tuple[Tensor, list[State]]:
         """The output, and each chain's last state. `initial` has a row a chain, if none has a parent."""

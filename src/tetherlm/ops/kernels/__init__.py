@@ -4,7 +4,7 @@ Only a model's shape and dtype are compiled in, so new lengths and batch sizes c
 """
 
 from tetherlm.ops.backend import Backend
-from tetherlm.ops.kernels import decode_attention, flex, logits, sampling
+from tetherlm.ops.kernels import decode_attention, decode_layers, flex, logits, sampling
 
 GPU = Backend(
     flex.tree_attention,
@@ -12,4 +12,5 @@ GPU = Backend(
     sampling.sample,
     logits.tile_sums,
     logits.tile_gradient,
+    decode_layers.decode_layers,
 )

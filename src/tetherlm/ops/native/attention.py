@@ -1,7 +1,6 @@
 """The C twins of the two attention operations."""
 
 import math
-import struct
 
 import torch
 from torch import Tensor
@@ -10,9 +9,9 @@ from torch.autograd.function import once_differentiable
 from tetherlm.ops.attention import AttentionOptions, TreeMask
 from tetherlm.ops.autograd import Context
 from tetherlm.ops.decode_attention import DecodeRows, LayerCache
-from tetherlm.ops.native.library import as_word, library
+from tetherlm.ops.native.library import as_struct, library
 
-_NO_WINDOW = 2**40
+NO_WINDOW = 2**40
 
 
 def tree_attention(
@@ -31,16 +30,33 @@ def tree_attention(
 def decode_attention(
     query: Tensor, key: Tensor, value: Tensor, cache: LayerCache, rows: DecodeRows, options: AttentionOptions
 ) -> Tensor:
-    (batch, heads, key_width), (_, key_heads, width) = query.shape, value.shape
-    new = [part.to(cache.keys.dtype).contiguous() for part in (query, key, value)]
-    output = new[2].new_empty(batch, heads, width)
-    running = torch.empty(batch, heads, width + 2, dtype=torch.float32)
+    query, key, value = (part.to(cache.keys.dtype).contiguous() for part in (query, key, value))
+    output = value.new_empty(*query.shape[:2], value.shape[2])
+    running = torch.empty(*query.shape[:2], value.shape[2] + 2, dtype=torch.float32)
     sinks = None if options.sinks is None else options.sinks.float()
-    sizes = batch, heads, key_heads, key_width, width, *rows.members.shape
-    lengths = cache.prompt_keys.shape[2], cache.keys.shape[2]
-    step = _struct(*new, *cache, output, *rows, sinks, running, *sizes, *lengths, options=options)
+    step = attention_step(query, key, value, cache, output, rows, sinks, running, options)
     library(output.dtype).decode_attention(step)
     return output
+
+
+def attention_step(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cache: LayerCache,
+    output: Tensor,
+    rows: DecodeRows,
+    sinks: Tensor | None,
+    running: Tensor,
+    options: AttentionOptions,
+) -> bytes:
+    """The C struct of this name."""
+    (batch, heads, key_width), (_, key_heads, width) = query.shape, value.shape
+    sizes = batch, heads, key_heads, key_width, width, *rows.members.shape
+    lengths = cache.prompt_keys.shape[2], cache.keys.shape[2]
+    return _struct(
+        query, key, value, *cache, output, *rows, sinks, running, *sizes, *lengths, options=options
+    )
 
 
 def gradient_copies(key_heads: int) -> int:
@@ -49,9 +65,9 @@ def gradient_copies(key_heads: int) -> int:
 
 
 def _struct(*fields: Tensor | int | None, options: AttentionOptions) -> bytes:
-    """The C struct `step` or `tree`, from its fields in order. Both end in the same four."""
-    words = [as_word(one).value for one in (*fields, options.window or _NO_WINDOW, torch.get_num_threads())]
-    return struct.pack(f"{len(words)}q2d", *words, options.scale, options.cap or 0)
+    """The C struct `attention_step` or `tree`, from its fields in order. Both end in the same four."""
+    window, threads = options.window or NO_WINDOW, torch.get_num_threads()
+    return as_struct(*fields, window, threads, float(options.scale), float(options.cap or 0))
 
 
 def _narrowed(visibility: TreeMask) -> tuple[Tensor, ...]:

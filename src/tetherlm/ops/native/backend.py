@@ -8,15 +8,24 @@ from torch import Tensor
 from tetherlm.ops.backend import PYTORCH
 from tetherlm.ops.logits import LogitTransform
 from tetherlm.ops.native.attention import decode_attention, tree_attention
-from tetherlm.ops.native.library import call, library
+from tetherlm.ops.native.decode_layers import decode_layers
+from tetherlm.ops.native.library import call, panels
+from tetherlm.ops.sampling import BLOCK, sample_by_block
 
 
 def few_rows(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """The twin of `torch.nn.functional.linear`, without a gradient, for a contiguous `weight`."""
-    panel, result = library(rows.dtype).panel_width(), rows.new_empty(len(rows), len(weight))
-    panels = torch.empty(-(-len(rows) // panel) * panel * rows.shape[1], dtype=torch.float32)
-    call("few_rows", rows.contiguous(), weight, bias, result, panels, len(rows), *weight.shape)
+    result, scratch = rows.new_empty(len(rows), len(weight)), panels(len(rows), rows.shape[1], rows.dtype)
+    call("few_rows", rows.contiguous(), weight, bias, result, scratch, len(rows), *weight.shape)
     return result
+
+
+def sample(raw: Tensor, keys: Tensor, positions: Tensor, transform: LogitTransform) -> tuple[Tensor, Tensor]:
+    if transform.cap is not None:
+        return PYTORCH.sample(raw, keys, positions, transform)
+    masses = torch.empty(len(raw), -(-raw.shape[1] // BLOCK), dtype=torch.float32)
+    call("block_masses", raw.contiguous(), masses, *raw.shape, BLOCK, transform.scale / transform.temperature)
+    return sample_by_block(raw, masses, keys, positions, transform)
 
 
 def tile_sums(raw: Tensor, targets: Tensor, transform: LogitTransform) -> Tensor:
@@ -48,6 +57,8 @@ CPU = replace(
     PYTORCH,
     tree_attention=tree_attention,
     decode_attention=decode_attention,
+    sample=sample,
     tile_sums=tile_sums,
     tile_gradient=tile_gradient,
+    decode_layers=decode_layers,
 )

@@ -16,13 +16,16 @@ typedef union { float value; uint32_t bits; } word;
 #ifdef BFLOAT16
 typedef uint16_t element;
 INLINE float widen(element stored) { return (word){.bits = (uint32_t)stored << 16}.value; }
-INLINE element narrow(float value) {
+/* The nearest number that an element can hold. */
+INLINE float rounded(float value) {
     uint32_t bits = (word){.value = value}.bits;
-    return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    return (word){.bits = value != value ? 0x7fc00000 : (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000}.value;
 }
+INLINE element narrow(float value) { return (word){.value = rounded(value)}.bits >> 16; }
 #else
 typedef float element;
 INLINE float widen(element stored) { return stored; }
+INLINE float rounded(float value) { return value; }
 INLINE element narrow(float value) { return value; }
 #endif
 
@@ -37,6 +40,7 @@ INLINE float exponential(float x) {
 }
 
 #if defined(__AVX512F__)
+#include <immintrin.h>
 enum { LANES = 16 };
 #elif defined(__AVX__)
 enum { LANES = 8 };
@@ -46,10 +50,11 @@ enum { LANES = 4 };
 /* Twelve sums and their three operands fill the sixteen vector registers of AVX2. */
 enum { TILE_ROWS = 6, PANEL = 2 * LANES };
 typedef float vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef float quad __attribute__((vector_size(16)));
 
 INLINE vector widen_vector(const element *stored) {
-#ifdef BFLOAT16
+#if defined(BFLOAT16) && defined(__AVX512F__) /* GCC would convert it in two halves. */
+    return (vector)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)stored)), 16);
+#elif defined(BFLOAT16)
     typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
     typedef uint32_t words __attribute__((vector_size(4 * LANES)));
     return (vector)(__builtin_convertvector(*(const halves *)stored, words) << 16);

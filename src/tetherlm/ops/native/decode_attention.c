@@ -1,20 +1,21 @@
-/* The twin of ops/decode_attention.py. First each prompt is read once for all the rows in its room. Then each
-   row goes on through its own keys, from the running softmax that its prompt left. */
+/* The twin of ops/decode_attention.py. First each prompt is read once for all the rows that share it. Then
+   each row goes on through its own keys, from the running softmax that its prompt left. */
 
 typedef struct {
-    const element *query, *key, *value, *prompt_keys, *prompt_values;
+    element *query, *key, *value;
+    const element *prompt_keys, *prompt_values;
     element *keys, *values, *output;
     const size *slots, *places, *prompt_lengths, *members;
     const float *sinks;
     /* For each row and head: its highest score, its sum of weights, and its weighted values. */
     float *running;
-    size batch, heads, key_heads, key_width, value_width, rooms, seats, longest, capacity, window, threads;
+    size batch, heads, key_heads, key_width, value_width, prompts, group_size, longest, capacity, window, threads;
     double scale, cap;
-} step;
+} attention_step;
 
-static void attend_to_prompt(const step *s, size room, size key_head, const size *pairs, size count) {
+static void attend_to_prompt(const attention_step *s, size prompt, size key_head, const size *pairs, size count) {
     size length = s->prompt_lengths[pairs[0] / s->heads], start = length, width = s->value_width;
-    size offset = (room * s->key_heads + key_head) * s->longest;
+    size offset = (prompt * s->key_heads + key_head) * s->longest;
     ALIGNED float queries[s->key_width][PANEL], weighted[width + TILE_ROWS][PANEL], top[PANEL], total[PANEL], oldest[PANEL];
     memset(weighted, 0, sizeof weighted);
     for (size j = 0; j < PANEL; j++) {
@@ -41,15 +42,30 @@ static void attend_to_prompt(const step *s, size room, size key_head, const size
     }
 }
 
-INLINE float dot(const float *query, const element *key, size width) {
-    union { vector whole; quad quads[LANES / 4]; } sums = {0};
-    size k = 0;
-    for (; k + LANES <= width; k += LANES) sums.whole += *(const vector *)(query + k) * widen_vector(key + k);
-    quad folded = sums.quads[0];
-    for (int index = 1; index < LANES / 4; index++) folded += sums.quads[index];
-    float sum = (folded[0] + folded[2]) + (folded[1] + folded[3]);
-    for (; k < width; k++) sum += query[k] * widen(key[k]);
-    return sum;
+/* scores[at] = query . keys[at]. The same places of `upcoming` are fetched meanwhile. */
+INLINE void score_own_keys(const float *query, const element *keys, size count, size width, const element *upcoming,
+                           float *scores) {
+    ALIGNED float parts[KEYS_AT_ONCE * LANES];
+    size whole = width / LANES * LANES, padded = (count + LANES - 1) / LANES * LANES;
+    for (size at = 0; at < count; at++) {
+        vector sums = {0};
+        for (size k = 0; k < whole; k += LANES) {
+            __builtin_prefetch(upcoming + at * width + k, 0, 2);
+            sums += *(const vector *)(query + k) * widen_vector(keys + at * width + k);
+        }
+        *(vector *)(parts + at * LANES) = sums;
+    }
+    for (size at = count; at < padded; at++) *(vector *)(parts + at * LANES) = (vector){0};
+    /* Adding neighbours across many keys keeps the vectors full, which summing each key's lanes would not. */
+    for (size left = padded * LANES / 2; left >= padded; left /= 2)
+        for (size first = 0; first < left; first += LANES) {
+            float pairs[LANES];
+#pragma omp simd
+            for (int j = 0; j < LANES; j++) pairs[j] = parts[2 * (first + j)] + parts[2 * (first + j) + 1];
+            memcpy(left == padded ? scores + first : parts + first, pairs, sizeof pairs);
+        }
+    for (size k = whole; k < width; k++)
+        for (size at = 0; at < count; at++) scores[at] += query[k] * widen(keys[at * width + k]);
 }
 
 /* sums[k] = itself * shrink + the sum of weights[at] * values[at][k]. Four vectors at a time stay in registers. */
@@ -69,7 +85,7 @@ INLINE void add_weighted(float *sums, float shrink, const float *weights, const 
         for (size rest = k; rest < width; rest++) sums[rest] += weights[at] * widen(values[at * width + rest]);
 }
 
-static void attend_to_own(const step *s, size row, size key_head) {
+static void attend_to_own(const attention_step *s, size row, size key_head) {
     size place = s->places[row], sharing = s->heads / s->key_heads, key_width = s->key_width, width = s->value_width;
     size offset = (s->slots[row] * s->key_heads + key_head) * s->capacity, new = row * s->key_heads + key_head;
     memcpy(s->keys + (offset + place) * key_width, s->key + new * key_width, key_width * sizeof(element));
@@ -84,10 +100,10 @@ static void attend_to_own(const step *s, size row, size key_head) {
             size keys = MIN(KEYS_AT_ONCE, place + 1 - start);
             const element *key = s->keys + (offset + start) * key_width, *value = s->values + (offset + start) * width;
             float scores[KEYS_AT_ONCE], highest = top;
-            for (size at = 0; at < keys; at++) {
-                for (size k = 0; k < width; k += 64 / sizeof(element)) __builtin_prefetch(value + at * width + k);
-                scores[at] = dot(query, key + at * key_width, key_width);
-            }
+            /* The first head fetches these values, and the others the next key head's keys and values. */
+            size turn = pair % sharing;
+            const element *upcoming = turn == 0 ? value : turn == 1 ? key + s->capacity * key_width : value + s->capacity * width;
+            score_own_keys(query, key, keys, key_width, upcoming, scores);
             apply_cap(scores, keys, s->cap);
 #pragma omp simd reduction(max : highest)
             for (size at = 0; at < keys; at++) highest = MAX(highest, scores[at]);
@@ -102,23 +118,26 @@ static void attend_to_own(const step *s, size row, size key_head) {
     }
 }
 
-void decode_attention(const step *s) {
+/* Every thread of a team calls this. */
+static void attend(const attention_step *s) {
     size sharing = s->heads / s->key_heads;
-#pragma omp parallel num_threads(s->threads)
-    {
 #pragma omp for collapse(2) schedule(dynamic)
-        for (size room = 0; room < s->rooms; room++)
-            for (size key_head = 0; key_head < s->key_heads; key_head++) {
-                size pairs[PANEL], count = 0;
-                for (size index = 0; index < s->seats * sharing; index++) {
-                    size row = s->members[room * s->seats + index / sharing];
-                    if (row >= 0) pairs[count++] = row * s->heads + key_head * sharing + index % sharing;
-                    if (count == PANEL) attend_to_prompt(s, room, key_head, pairs, count), count = 0;
-                }
-                if (count) attend_to_prompt(s, room, key_head, pairs, count);
+    for (size prompt = 0; prompt < s->prompts; prompt++)
+        for (size key_head = 0; key_head < s->key_heads; key_head++) {
+            size pairs[PANEL], count = 0;
+            for (size index = 0; index < s->group_size * sharing; index++) {
+                size row = s->members[prompt * s->group_size + index / sharing];
+                if (row >= 0) pairs[count++] = row * s->heads + key_head * sharing + index % sharing;
+                if (count == PANEL) attend_to_prompt(s, prompt, key_head, pairs, count), count = 0;
             }
+            if (count) attend_to_prompt(s, prompt, key_head, pairs, count);
+        }
 #pragma omp for collapse(2) schedule(dynamic, 4)
-        for (size row = 0; row < s->batch; row++)
-            for (size key_head = 0; key_head < s->key_heads; key_head++) attend_to_own(s, row, key_head);
-    }
+    for (size row = 0; row < s->batch; row++)
+        for (size key_head = 0; key_head < s->key_heads; key_head++) attend_to_own(s, row, key_head);
+}
+
+void decode_attention(const attention_step *s) {
+#pragma omp parallel num_threads(s->threads)
+    attend(s);
 }

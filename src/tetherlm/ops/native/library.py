@@ -3,6 +3,7 @@
 import ctypes
 import os
 import shlex
+import struct
 import subprocess
 import tempfile
 from functools import cache
@@ -15,11 +16,12 @@ from torch import Tensor
 _SOURCES = (
     "common.h",
     "attention.h",
-    "few_rows.c",
+    "linear.c",
     "tree_attention.c",
     "decode_attention.c",
     "pointwise.c",
     "logits.c",
+    "decode_layers.c",
 )
 # Nothing here reorders sums or assumes that numbers are finite.
 _FLAGS = "-O3 -march=native -fno-math-errno -fno-trapping-math -fopenmp -shared -fPIC"
@@ -55,15 +57,35 @@ def library(dtype: torch.dtype) -> ctypes.CDLL:
             raise CompilerError(getattr(error, "stderr", None) or error) from error
 
 
-def call(name: str, *arguments: Argument) -> None:
+def call(name: str, *arguments: Argument | bytes) -> None:
     """The first argument sets the element type. Tensors must be contiguous; the thread count is added."""
     first = arguments[0]
     assert isinstance(first, Tensor)
-    getattr(library(first.dtype), name)(*map(as_word, (*arguments, torch.get_num_threads())))
+    words = (
+        one if isinstance(one, bytes) else _as_word(one) for one in (*arguments, torch.get_num_threads())
+    )
+    getattr(library(first.dtype), name)(*words)
 
 
-def as_word(value: Argument) -> ctypes.c_double | ctypes.c_int64:
-    if isinstance(value, Tensor):
-        assert value.is_cpu and value.is_contiguous()
-        return ctypes.c_int64(value.data_ptr())
-    return ctypes.c_double(value) if isinstance(value, float) else ctypes.c_int64(value or 0)
+def as_struct(*fields: Argument) -> bytes:
+    """A C struct of pointers, sizes and doubles. The caller keeps its tensors alive."""
+    kinds = "".join(["d" if type(field) is float else "q" for field in fields])
+    return struct.pack(kinds, *map(_as_number, fields))
+
+
+def panels(rows: int, depth: int, dtype: torch.dtype) -> Tensor:
+    """Space for `rows` of `depth` features, in the order of linear.c."""
+    panel = library(dtype).panel_width()
+    return torch.empty(-(-rows // panel) * panel * depth, dtype=torch.float32)
+
+
+def _as_word(value: Argument) -> ctypes.c_double | ctypes.c_int64:
+    number = _as_number(value)
+    return ctypes.c_double(number) if isinstance(number, float) else ctypes.c_int64(number)
+
+
+def _as_number(value: Argument) -> int | float:
+    if value is None or isinstance(value, int | float):
+        return 0 if value is None else value
+    assert value.is_cpu and value.is_contiguous()
+    return value.data_ptr()

@@ -17,6 +17,21 @@ void tile_sums(const element *raw, const size *targets, float *sums, size rows, 
     }
 }
 
+/* For sampling: the logsumexp of each `block` of a row's logits, which may hold -inf. */
+void block_masses(const element *raw, float *masses, size rows, size width, size block, double scale, size threads) {
+    size blocks = (width + block - 1) / block;
+    EACH_ROW for (size index = 0; index < blocks; index++) {
+        const element *own = raw + row * width + index * block;
+        size count = MIN(block, width - index * block);
+        float factor = scale, top = LOWEST, total = 0;
+#pragma omp simd reduction(max : top)
+        for (size k = 0; k < count; k++) top = MAX(top, widen(own[k]) * factor);
+#pragma omp simd reduction(+ : total)
+        for (size k = 0; k < count; k++) total += exponential(widen(own[k]) * factor - top);
+        masses[row * blocks + index] = top + logf(total);
+    }
+}
+
 /* Overwrites `raw`. */
 void tile_gradient(element *raw, const size *targets, const float *logsumexp, const float *grad, size rows, size width,
                    double scale, size threads) {

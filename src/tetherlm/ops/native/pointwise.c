@@ -8,15 +8,17 @@ INLINE float inverse_size(const element *values, size width, float epsilon) {
     return 1 / sqrtf(squares / width + epsilon);
 }
 
-/* Each row over its root mean square, times `offset` + `weight`. */
+/* A row over its root mean square, times `offset` + `weight`. */
+INLINE void normalize_row(const element *inputs, const element *weight, element *result, size width, float epsilon,
+                          float offset) {
+    float scale = inverse_size(inputs, width, epsilon);
+#pragma omp simd
+    for (size k = 0; k < width; k++) result[k] = narrow(widen(inputs[k]) * scale * (offset + widen(weight[k])));
+}
+
 void rms_norm(const element *inputs, const element *weight, element *result, size rows, size width, double epsilon,
               double offset, size threads) {
-    EACH_ROW {
-        const element *own = inputs + row * width;
-        float scale = inverse_size(own, width, epsilon), shift = offset;
-#pragma omp simd
-        for (size k = 0; k < width; k++) result[row * width + k] = narrow(widen(own[k]) * scale * (shift + widen(weight[k])));
-    }
+    EACH_ROW normalize_row(inputs + row * width, weight, result + row * width, width, epsilon, offset);
 }
 
 /* `for_weight` has a zeroed row for each thread, so that its sums are made in a fixed order. */
@@ -58,20 +60,23 @@ void swiglu_backward(const element *gate, const element *up, const element *grad
     }
 }
 
-/* Turns each head's two halves by its token's angles. Its gradient is the same with a `sign` of -1. */
+/* Turns a head's two halves by its token's angles. Its gradient is the same with a `sign` of -1. */
+INLINE void rotate_head(const element *head, const element *cosines, const element *sines, element *result, size width,
+                        float sign) {
+    size half = width / 2;
+    /* Backward takes the sines from the other half, which matters only if a model makes them differ. */
+    const element *first_sines = sign > 0 ? sines : sines + half, *second_sines = sign > 0 ? sines + half : sines;
+#pragma omp simd
+    for (size k = 0; k < half; k++) {
+        float first = widen(head[k]), second = widen(head[half + k]);
+        result[k] = narrow(first * widen(cosines[k]) - sign * second * widen(first_sines[k]));
+        result[half + k] = narrow(second * widen(cosines[half + k]) + sign * first * widen(second_sines[k]));
+    }
+}
+
 void rotate(const element *inputs, const element *cosines, const element *sines, element *result, size rows,
             size heads, size head_width, double sign, size threads) {
-    size half = head_width / 2, width = heads * head_width;
-    EACH_ROW for (size start = row * width; start < (row + 1) * width; start += head_width) {
-        const element *cosine = cosines + row * head_width, *sine = sines + row * head_width;
-        /* Backward takes the sines from the other half, which matters only if a model makes them differ. */
-        const element *first_sine = sign > 0 ? sine : sine + half, *second_sine = sign > 0 ? sine + half : sine;
-        float turn = sign;
-#pragma omp simd
-        for (size k = 0; k < half; k++) {
-            float first = widen(inputs[start + k]), second = widen(inputs[start + half + k]);
-            result[start + k] = narrow(first * widen(cosine[k]) - turn * second * widen(first_sine[k]));
-            result[start + half + k] = narrow(second * widen(cosine[half + k]) + turn * first * widen(second_sine[k]));
-        }
-    }
+    size width = heads * head_width;
+    EACH_ROW for (size start = row * width; start < (row + 1) * width; start += head_width)
+        rotate_head(inputs + start, cosines + row * head_width, sines + row * head_width, result + start, head_width, sign);
 }

@@ -1,0 +1,56 @@
+"""One decode step through the model: by the fused kernels if its layers fit them, or by its own forward."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tetherlm.models.forward.check import require_close
+from tetherlm.models.forward.hook import UnsupportedModel
+from tetherlm.models.forward.language_model import LanguageModel
+from tetherlm.models.forward.llama_layers import llama_layers
+from tetherlm.ops.decode_attention import DecodeRows
+from tetherlm.ops.decode_layers import DecoderLayer
+from tetherlm.rollout.cache import Cache
+from tetherlm.rollout.layouts import DecodeLayout
+
+
+def decode_step(
+    model: LanguageModel,
+    layers: Sequence[DecoderLayer] | None,
+    cache: Cache,
+    tokens: Tensor,
+    rows: DecodeRows,
+) -> Tensor:
+    """`(B, H)`: the output layer's input after one more token a row. `layers` is from `llama_layers`."""
+    positions, fused = rows.prompt_lengths + rows.places, model.route.backend.decode_layers
+    # The fused step includes the attention kernel, and so is given up with it.
+    if not (layers and fused and "decode_attention" in model.route.kernels):
+        return model.hidden(tokens, positions, DecodeLayout(model, cache, rows))
+    decoder = model.stock.get_decoder()
+    hidden = decoder.embed_tokens(tokens)
+    cosines, sines = decoder.rotary_emb(hidden, positions[None])
+    return decoder.norm(fused(hidden, cosines[0], sines[0], layers, cache.layers, rows))
+
+
+@torch.no_grad()
+def check_fused_step(model: LanguageModel) -> None:
+    """Raises unless the fused kernels match the model's own forward, on a step after prompts of noise."""
+    if not (layers := llama_layers(model)):
+        return
+    generator, cache = torch.Generator().manual_seed(0), Cache(model, 2, 16, 3, 2)
+    for part in (part for layer in cache.layers for part in (layer.prompt_keys, layer.prompt_values)):
+        part.copy_(torch.randn(part.shape, generator=generator) / 2)
+    tokens = torch.randint(min(model.config.vocab_size, 2000), (3,), generator=generator).to(model.device)
+    table = [2, 0, 1], [0, 1, 0], [16, 5, 16], [[2, 0], [-1, 1]]
+    rows = DecodeRows(*(torch.tensor(part, device=model.device) for part in table))
+
+    def results(layers: Sequence[DecoderLayer] | None) -> list[Tensor]:
+        hidden = decode_step(model, layers, cache, tokens, rows)
+        return [hidden, *(part.float().clone() for layer in cache.layers[:2] for part in layer[2:])]
+
+    (hidden, *stored), (own_hidden, *own_stored) = results(layers), results(None)
+    require_close("its hidden states", hidden, own_hidden, model.dtype)
+    # The second layer's keys have been through every kernel, with too little rounding to hide a fault.
+    if any((ours - own).norm() > 0.05 * own.norm() for ours, own in zip(stored, own_stored, strict=True)):
+        raise UnsupportedModel("its keys or values differ from the stock forward's")
