@@ -60,7 +60,7 @@ def launch_all(dtype, width, cap, count):
 
 
 def launch_layers(dtype, width, rank, count):
-    """A decode step's layer with heads of this width. With a `rank`, it has LoRA, biases and q and k norms."""
+    """One layer of a fused step. With a `rank`, it has LoRA, biases and q and k norms."""
     layer = random_layer(dtype, (256, 384, 14, 2, width), [rank] * 7, variant=bool(rank))
     numbers, angles = torch.zeros(count, dtype=torch.int64), torch.empty(count, width, dtype=dtype)
     cache = LayerCache(*(torch.empty(size, 2, count, width, dtype=dtype) for size in (1, 1, count, count)))
