@@ -11,7 +11,7 @@ from tetherlm.rollout.cache import Cache
 
 PLAIN = {
     "bloom": ({}, "attention interface"),
-    "llama4_text": (EXPERTS | {"intermediate_size_mlp": 48, "attention_chunk_size": 8}, "chunked_attention"),
+    "llama4_text": (EXPERTS | {"intermediate_size_mlp": 48, "attention_chunk_size": 8}, "by their index"),
     # These two have windows that are longer than the load check's probe.
     "phimoe": (EXPERTS | {"sliding_window": 14}, "sliding window"),
     "gpt_neo": ({"attention_types": [[["global", "local"], 1]], "window_size": 14}, ""),
@@ -37,6 +37,11 @@ def test_llama_4_scales_queries_by_their_true_positions(chunk, threshold):
     model = routed(tiny_model("llama4_text", **PLAIN["llama4_text"][0] | fields))
     assert_samples_as_stock(model, [*LONG, list(range(9, 16))], size=2, length=4)
     assert_scores_as_stock(model)
+
+
+def test_attention_in_chunks_takes_the_plain_path():
+    module = tiny_model("llama4_text", **PLAIN["llama4_text"][0], attn_temperature_tuning=False)
+    assert "chunked_attention" in routed(module).route.plain_reason
 
 
 def test_layers_that_share_keys_have_one_cached_copy():
