@@ -7,10 +7,14 @@ from tetherlm.errors import TetherError
 
 if TYPE_CHECKING:
     from tetherlm.api import evaluate, generate, ingest, merge, open_corpus, pretrain, train_grpo, train_sft
+    from tetherlm.ops.episode import Episode
+    from tetherlm.trainer.trainer import Trainer
 
 __version__ = "0.2.0"
 __all__ = [
+    "Episode",
     "TetherError",
+    "Trainer",
     "evaluate",
     "generate",
     "ingest",
@@ -20,6 +24,7 @@ __all__ = [
     "train_grpo",
     "train_sft",
 ]
+_HOMES = {"Episode": "tetherlm.ops.episode", "Trainer": "tetherlm.trainer.trainer"}
 
 
 def __getattr__(name: str) -> Any:
@@ -27,5 +32,5 @@ def __getattr__(name: str) -> Any:
     if name == "kl":
         return import_module("tetherlm.kl")
     if name in __all__:
-        return getattr(import_module("tetherlm.api"), name)
+        return getattr(import_module(_HOMES.get(name, "tetherlm.api")), name)
     raise AttributeError(f"module 'tetherlm' has no attribute {name!r}")

@@ -8,9 +8,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from tetherlm import preflight
 from tetherlm.corpus.corpus import Corpus, open_corpus
-from tetherlm.jobs import preflight, summaries
 from tetherlm.progress import Callback
+from tetherlm.report import summaries
+from tetherlm.runs.result import DryRun, RunResult
 from tetherlm.settings import (
     EvalSettings,
     GenerateSettings,
@@ -24,7 +26,6 @@ from tetherlm.settings.base import Settings, option
 from tetherlm.settings.signatures import TokenizerKeyword, signature_of
 from tetherlm.settings.types import Parsed, StrPath
 from tetherlm.text import show
-from tetherlm.training.result import DryRun, RunResult
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

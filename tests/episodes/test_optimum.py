@@ -12,7 +12,7 @@ from tests.enumerable import END, A, B, C
 from tests.jobs.grpo.given_rollout import Given, assert_same_gradient, gradient_of, model_with, run_on
 from tests.tiny import stock_logps
 from tetherlm.episodes import runner
-from tetherlm.episodes.calling import Worker
+from tetherlm.rewards.calling import Worker
 
 TEMPLATE = "{% for m in messages %}{{ m.content }}{{ '<end>' if m.role == 'assistant' }}{% endfor %}"
 LIMIT = 4

@@ -8,7 +8,6 @@ import torch
 import tetherlm
 from tests.tiny import save_tiny, tiny_model, tiny_tokenizer
 from tests.tuning import PROMPTS, digit_share, logged, saved_weights, tune
-from tetherlm.jobs.evaluate import evaluation
 from tetherlm.jobs.evaluate.pass_at_k import pass_at_k
 from tetherlm.jobs.evaluate.statistics import t_quantile
 
@@ -32,7 +31,7 @@ def test_pass_at_k_is_the_share_of_subsets_with_a_pass(passed, k):
 
 
 def test_the_figures_follow_from_what_the_rewards_saw(tiny_folder, monkeypatch):
-    monkeypatch.setattr(evaluation, "ROWS", 12)
+    monkeypatch.setattr("tetherlm.episodes.runner._COMPLETIONS_AT_ONCE", 12)
     seen = []
 
     def has_digit(completions, completion_ids):

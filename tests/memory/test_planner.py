@@ -21,12 +21,12 @@ from tetherlm.chat.text_codec import TextCodec
 from tetherlm.distributed.world import World
 from tetherlm.errors import InputError
 from tetherlm.memory import gauges
-from tetherlm.memory.plan import Plan, Workload
+from tetherlm.memory.plan import Workload
 from tetherlm.memory.planner import Planner
 from tetherlm.models.io.source import ModelSource
 from tetherlm.rollout import decoder
-from tetherlm.rollout.engine import Engines
-from tetherlm.training.learner import Learner
+from tetherlm.rollout.engine import Engine
+from tetherlm.trainer.scoring import Scorer
 
 LOADED = 2**28
 
@@ -39,9 +39,7 @@ def planner():
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(gauges, "in_use", lambda device: loaded)
             masters = dict(model.module.named_parameters())
-            return Planner(
-                model, masters, workload, World(model.device), budget, stored and Plan.from_stored(stored)
-            )
+            return Planner(model, masters, workload, World(model.device), budget, stored)
 
     return plan
 
@@ -99,7 +97,7 @@ def test_running_out_for_good_ends_with_an_error(planner, phase):
 
 def test_a_step_that_runs_out_is_retried_and_loses_nothing(tiny_folder, tmp_path, monkeypatch):
     tune(tiny_folder, tmp_path / "ample")
-    new, share, rewarded = Engines.new, Learner._share, []
+    new, share, rewarded = Engine.begin, Scorer.backward, []
 
     def few_slots(self, sampling, capacity):
         if capacity.slots > 3:
@@ -108,7 +106,7 @@ def test_a_step_that_runs_out_is_retried_and_loses_nothing(tiny_folder, tmp_path
 
     def fail_after_adding_a_gradient(*arguments):
         result = share(*arguments)
-        if arguments[-1].split_above > 16:
+        if arguments[0]._plan.split_above > 16:
             raise torch.OutOfMemoryError
         return result
 
@@ -116,8 +114,8 @@ def test_a_step_that_runs_out_is_retried_and_loses_nothing(tiny_folder, tmp_path
         rewarded.extend(completions)
         return [sum(map(str.isdigit, text)) / max(1, len(text)) for text in completions]
 
-    monkeypatch.setattr(Engines, "new", few_slots)
-    monkeypatch.setattr(Learner, "_share", fail_after_adding_a_gradient)
+    monkeypatch.setattr(Engine, "begin", few_slots)
+    monkeypatch.setattr(Scorer, "backward", fail_after_adding_a_gradient)
     tune(tiny_folder, tmp_path / "tight", reward=digit_share)
     assert len(rewarded) == len(logged(tmp_path / "ample", "samples"))
     assert_equal_to_rounding(tmp_path / "tight", tmp_path / "ample")
@@ -168,7 +166,7 @@ def test_greedy_evaluation_keeps_to_the_planned_cache(tiny_folder, tmp_path, mon
 
 def test_running_out_outside_a_step_is_explained(tiny_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "tetherlm.jobs.opening.load_for_training", lambda *_: torch.empty(2**60, dtype=torch.int8)
+        "tetherlm.trainer.loading.load_for_training", lambda *_: torch.empty(2**60, dtype=torch.int8)
     )
     with pytest.raises(TetherError, match="Memory ran out"):
         tune(tiny_folder, tmp_path)
@@ -214,3 +212,20 @@ def test_a_huge_prompt_is_skipped_without_tokenizing_all_of_it(tiny_folder, tmp_
     tune(tiny_folder, tmp_path, prompts=["a", "b" * 8_000_000], on_long_prompt="skip", max_steps=1)
     assert {row["prompt"] for row in logged(tmp_path, "samples")} == {"a"}
     assert sum(seen) < 300_000
+
+
+@pytest.mark.parametrize("phase", ["rollout", "update"])
+def test_a_plan_that_was_shrunk_stays_so_when_it_is_made_again(planner, phase):
+    memory = planner(Workload(8, 8, 50, 50), 2**31)
+    first = memory.plan
+
+    def fails_once(plan):
+        if plan == first:
+            raise torch.OutOfMemoryError
+
+    memory.within(phase, fails_once)
+    size = {"rollout": "rollout_rows", "update": "checkpoint_above"}[phase]
+    shrunk = getattr(memory.plan, size)
+    memory.cover(Workload(8, 8, 60, 50))
+    assert memory.workload.prompt_length >= 60
+    assert getattr(memory.plan, size) == shrunk < getattr(first, size)

@@ -20,7 +20,6 @@ from tests.models.comparing import (
     starts,
 )
 from tests.tiny import END, FAST_FAMILIES, HYBRID, tiny_model, tiny_tokenizer
-from tetherlm.jobs.opening import routed
 from tetherlm.models.io.adapters import Lora
 from tetherlm.models.io.architecture import auto_class
 from tetherlm.models.io.loading import load_for_training
@@ -28,6 +27,7 @@ from tetherlm.models.io.origins import LoadOptions
 from tetherlm.models.io.saving import save_model
 from tetherlm.models.io.source import ModelSource
 from tetherlm.rollout.sampling import SamplingParams
+from tetherlm.trainer.loading import routed
 
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 _ROUTED = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
@@ -163,7 +163,7 @@ def check_family(family, folder):
         assert adapted.route.fast == model.route.fast
         adapted.score(EPISODES, 1.0, TILE).logps.sum().backward()
         assert all(weight.grad is not None for weight in loaded.masters.values())
-        torch.optim.Adam(loaded.masters.values(), 0.01).step()
+        torch.optim.AdamOptions(loaded.masters.values(), 0.01).step()
         tuned = adapted.score(EPISODES, 1.0, TILE).logps
         assert (tuned - expected_logps(stock, EPISODES)).abs().max() > 1e-2
         save_model(folder / "adapter", adapted.module, source.files_to_save(adapter=True), torch.float32, {})

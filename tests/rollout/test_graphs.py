@@ -21,15 +21,15 @@ from tests.models.comparing import (
 from tests.scenarios import assert_equal_to_rounding, record
 from tests.tiny import END, FAST_FAMILIES, HYBRID, tiny_model
 from tests.tuning import tune
-from tetherlm.jobs import opening
 from tetherlm.models.forward import layers
 from tetherlm.models.forward.language_model import LanguageModel
 from tetherlm.ops.backend import PYTORCH
 from tetherlm.rollout.check import settle_route
 from tetherlm.rollout.decoder import Decoder
-from tetherlm.rollout.engine import Engine, Engines
+from tetherlm.rollout.engine import EngineRollout, Engines
 from tetherlm.rollout.sampling import SamplingParams
 from tetherlm.rollout.scheduler import Capacity
+from tetherlm.trainer import loading as opening
 
 KERNELS = dataclasses.replace(
     PYTORCH, decode_attention=lambda *arguments: PYTORCH.decode_attention(*arguments)
@@ -91,7 +91,7 @@ def test_graphs_are_captured_once_a_size_and_change_no_turn(cuda, caplog, family
     engines, eager = Engines(as_on_a_gpu(tiny_model(family, **shape))), routed(tiny_model(family, **shape))
     cuda.captured.clear()
     # The later rollouts find the earlier ones' tokens and keys in the buffers.
-    for wanted, play in ((starts(size=16), Engine.complete), (starts([[4], [5, 6]], 3), play_turns)):
+    for wanted, play in ((starts(size=16), EngineRollout.complete), (starts([[4], [5, 6]], 3), play_turns)):
         assert ids_of(play(engine_for(engines, RAGGED, slots=48), wanted)) == ids_of(
             play(engine_for(eager, RAGGED), wanted)
         )

@@ -421,13 +421,12 @@ def test_a_version_1_folder_resumes(tmp_path):
 def test_newer_formats_are_refused(run, monkeypatch):
     with opened(run) as folder:
         with monkeypatch.context() as newer:
-            newer.setattr("tetherlm.runs.checkpoints.FORMAT_VERSION", 3)
-            newer.setattr("tetherlm.runs.record.FORMAT_VERSION", 2)
+            newer.setattr("tetherlm.runs.checkpoints.FORMAT_VERSION", 99)
+            newer.setattr("tetherlm.runs.record.FORMAT_VERSION", 99)
             folder.save_checkpoint(7, {}, weights())
-        with pytest.raises(InputError, match=r"format version 3.*Upgrade"):
+        with pytest.raises(InputError, match=r"format version 99.*Upgrade"):
             folder.latest_checkpoint()
-        folder.update(format_version=2)
-    with pytest.raises(InputError, match=r"run\.json has format version 2.*Upgrade"):
+    with pytest.raises(InputError, match=r"run\.json has format version 99.*Upgrade"):
         opened(run, overwrite=True)
 
 

@@ -7,14 +7,15 @@ from transformers import get_scheduler
 from tetherlm.distributed.world import World
 from tetherlm.errors import RunError
 from tetherlm.trainer import state_files
-from tetherlm.trainer.optimizer import Adam, Optimizer, Schedule
+from tetherlm.trainer.optimizer import AdamOptions, Optimizer
+from tetherlm.training.schedule import Schedule
 
 
 def optimizer_of(module, max_grad_norm=1.0):
     weights = module.named_parameters()
     masters = {name: one if one.dtype == torch.float32 else one.detach().float() for name, one in weights}
     return Optimizer(
-        dict(module.named_parameters()), masters, World(torch.device("cpu")), Adam(max_grad_norm)
+        dict(module.named_parameters()), masters, World(torch.device("cpu")), AdamOptions(max_grad_norm)
     )
 
 
@@ -31,9 +32,10 @@ def backward(module, step):
 
 
 def take_step(optimizer, module, step):
-    optimizer.zero_gradient()
+    optimizer.gradient.zero_()
+    optimizer.attach_gradient()
     backward(module, step)
-    norm = optimizer.finish_gradient(0.0)
+    norm = optimizer.clip_gradient()
     optimizer.step(0.01 / (1 + step))
     return norm
 
@@ -71,7 +73,7 @@ def test_small_updates_of_a_bfloat16_weight_are_not_rounded_away():
     module = torch.nn.ParameterDict({"w": torch.ones(1, dtype=torch.bfloat16)})
     optimizer = optimizer_of(module)
     for step in range(1, 4001):
-        optimizer.zero_gradient()
+        optimizer.gradient.zero_()
         module["w"].sum().backward()
         optimizer.step(1e-6)
         if step == 1000:
@@ -85,16 +87,16 @@ def test_bfloat16_gradients_add_up_in_float32():
     with closing(optimizer_of(module, 0.0)) as optimizer:
         for _ in range(1001):
             module["w"].sum().backward()
-        assert optimizer.finish_gradient(0.0) == 1001
+        assert optimizer.clip_gradient() == 1001
 
 
-@pytest.mark.parametrize(("loss", "gradient"), [(torch.nan, 1.0), (1.0, torch.nan), (1.0, -torch.inf)])
-def test_nothing_that_is_not_finite_passes(loss, gradient):
+@pytest.mark.parametrize("gradient", [torch.nan, -torch.inf])
+def test_nothing_that_is_not_finite_passes(gradient):
     module = network()
     optimizer = optimizer_of(module)
     (module[2].bias.sum() * gradient).backward()
     with pytest.raises(RunError, match="the step was not taken"):
-        optimizer.finish_gradient(loss)
+        optimizer.clip_gradient()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

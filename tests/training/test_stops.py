@@ -14,8 +14,8 @@ from tests.processes import command_line, start, status_of, wait_for
 from tests.scenarios import STEPS, assert_identical, noisy, record, steps_logged, train
 from tests.tuning import PROMPTS, tune
 from tetherlm.errors import Interrupted, RewardError, RunError
-from tetherlm.jobs.grpo.job import GrpoJob
-from tetherlm.jobs.pretrain.job import PretrainJob
+from tetherlm.jobs.grpo.step import GrpoJob
+from tetherlm.jobs.pretrain.step import PretrainJob
 from tetherlm.runs.folder import RunFolder
 from tetherlm.trainer.optimizer import Optimizer
 
@@ -63,7 +63,7 @@ def test_ctrl_c_in_every_phase_keeps_the_finished_steps(inputs, unbroken, no_bes
     handlers = signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)
     for owner, name, call, saved, logged_steps, note in [
         (JOBS[scenario], "evaluate", 1, None, 0, "No step was saved"),
-        (Optimizer, "zero_gradient", 2, None, 0, "No step was saved"),
+        (Optimizer, "attach_gradient", 2, None, 0, "No step was saved"),
         (Optimizer, "step", 1, 1, 1, "saved up to step 1"),
         (JOBS[scenario], "evaluate", 1, 3, 2, "saved up to step 3"),
         (RunFolder, "save_checkpoint", 1, 4, 4, "saved up to step 4"),
@@ -138,7 +138,7 @@ def test_a_reward_can_terminate_a_worker_that_it_forked(inputs, tmp_path):
     assert statuses == [-signal.SIGTERM]
 
 
-def _poison_gradient(optimizer, loss):
+def _poison_gradient(optimizer):
     next(iter(optimizer.masters.values())).grad.view(-1)[0] = math.inf
 
 
@@ -151,7 +151,7 @@ def _fail_halfway(optimizer):
 @pytest.mark.parametrize("scenario", JOBS)
 def test_a_bad_gradient_or_half_an_update_is_never_saved(inputs, unbroken, tmp_path, scenario):
     with (
-        before_call(Optimizer, "finish_gradient", 3, _poison_gradient),
+        before_call(Optimizer, "clip_gradient", 3, _poison_gradient),
         pytest.raises(RunError, match="norm inf, so the step was not taken") as stop,
     ):
         train(inputs, scenario, tmp_path, overwrite=True)

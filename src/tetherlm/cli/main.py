@@ -9,13 +9,13 @@ from contextlib import redirect_stdout
 from typing import Any, NamedTuple
 
 import tetherlm
+from tetherlm import preflight
 from tetherlm import settings as options
 from tetherlm.cli.flags import parse_flags
 from tetherlm.cli.usage import help_text
 from tetherlm.corpus.corpus import open_corpus
 from tetherlm.errors import InputError, RunError, TetherError
-from tetherlm.jobs import preflight, summaries
-from tetherlm.report import write_report
+from tetherlm.report import summaries, write_report
 from tetherlm.runs import strict_json
 from tetherlm.text import show, visible
 
@@ -97,11 +97,13 @@ def _run(arguments: list[str]) -> None:
             _print(json.dumps(strict_json.as_stored(row)))
         return
     text = command.run(settings)
-    if os.environ.get("RANK", "0") == "0" and not (name == "generate" and getattr(settings, "output", None)):
+    if not (name == "generate" and getattr(settings, "output", None)):
         _print(text)
 
 
 def _print(text: str) -> None:
+    if os.environ.get("RANK", "0") != "0":
+        return
     try:
         show(text)
     except OSError as error:

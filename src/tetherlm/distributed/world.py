@@ -2,7 +2,7 @@
 
 import atexit
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import Any, NamedTuple, NoReturn, TypeVar
@@ -36,6 +36,9 @@ class _Outcome(NamedTuple):
 class World:
     """`host_group` carries objects and CPU tensors, and `device_group` the tensors on `device`."""
 
+    # True while this process does its own part of something, such as calling a reward or a callback.
+    is_working = False
+
     def __init__(
         self,
         device: torch.device,
@@ -59,6 +62,7 @@ class World:
         """Every process's result of `work`, by rank. If it fails or is interrupted in one, it is in all."""
         error: BaseException | None = None
         self._took_turn = False
+        was_working, World.is_working = World.is_working, True
         try:
             own = _Outcome(self.interrupts.allowed(work) if interruptible else work())
         except BaseException as raised:
@@ -68,12 +72,34 @@ class World:
             error = raised
             told = raised if isinstance(raised, TetherError) else RunError(f"Process {self.rank}: {raised!r}")
             own = _Outcome(None, told, self.interrupts.received if interruptible else None)
+        finally:
+            World.is_working = was_working
         outcomes = self._exchange(own)
         if number := next((outcome.signal for outcome in outcomes if outcome.signal), None):
             self.fail_together(Interrupted(number))
         if error := error or next((outcome.error for outcome in outcomes if outcome.error), None):
             self.fail_together(error)
         return [outcome.value for outcome in outcomes]
+
+    def own(self, work: Callable[[], T]) -> T:
+        """As `gather`, but each result stays in its process."""
+        results: list[T] = []
+        self.gather(lambda: results.append(work()))
+        return results[0]
+
+    def everywhere(self, work: Callable[[], object]) -> None:
+        """Does `work`, such as a write, so that a failure stops every process. A signal waits for it."""
+        self.gather(lambda: work() and None, interruptible=False)
+
+    def require_same(self, identity: Mapping[str, object]) -> None:
+        """A script can give each process its own data, or a model with its own random weights."""
+        first, *others = self.gather(lambda: identity)
+        if differing := [name for name in first if any(other.get(name) != first[name] for other in others)]:
+            names = ", ".join(name.removesuffix("_fingerprint") for name in differing)
+            raise InputError(
+                f"The processes of this job differ in: {names}. Give each the same settings, model and whole "
+                "data set; tetherlm shares out the work."
+            )
 
     def add_pass(self, idle: Callable[[], None]) -> int:
         """Adds a kind of sharded pass, which all processes make together. `idle` makes an empty one."""
@@ -85,6 +111,10 @@ class World:
         self.interrupts.hold()
         self._took_turn = True
         self._exchange(_Outcome(turn=kind))
+
+    def end_turn(self) -> None:
+        """The sharded pass is complete, so the other processes can hear of a failure again."""
+        self._took_turn = False
 
     def _exchange(self, own: _Outcome) -> list[_Outcome]:
         """Makes idle passes for as long as others have real ones to make first."""
@@ -139,6 +169,7 @@ class World:
 
 @contextmanager
 def join_world(device_name: str) -> Iterator[World]:
+    """A job that a reward or a callback starts runs alone, since the other processes do not start it."""
     if ":" in device_name and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
         raise InputError(
             f"device (--device) is {device_name!r}, but each process needs a GPU of its own. Drop it, and "
@@ -147,7 +178,7 @@ def join_world(device_name: str) -> Iterator[World]:
     device = choose_device(device_name, int(os.environ.get("LOCAL_RANK", 0)))
     with ExitStack() as stack:
         try:
-            groups = _new_groups(device, stack) if _connect() > 1 else []
+            groups = _new_groups(device, stack) if not World.is_working and _connect() > 1 else []
         except (RuntimeError, ValueError) as error:
             raise RunError(
                 f"Could not join the other processes of this job ({first_line(error)}). Start them all with "

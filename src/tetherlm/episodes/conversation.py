@@ -8,26 +8,26 @@ from tetherlm.chat.template import Message, Messages
 from tetherlm.chat.text_codec import TextCodec
 from tetherlm.chat.turns import Turns
 from tetherlm.episodes.environment import EnvironmentSession, Response
-from tetherlm.episodes.groups import PlayedEpisode, Transcript
+from tetherlm.episodes.trajectory import Trajectory, Transcript
 from tetherlm.rollout.generation import Generation
 
 
-class Rules(NamedTuple):
+class TurnRules(NamedTuple):
     """What all of a job's conversations share. With no `turns`, an episode is one turn."""
 
     codec: TextCodec
     turns: Turns | None
     reads_calls: bool
-    most_rounds: int | None
+    max_rounds: int | None
     skips_special_tokens: bool
 
 
 @dataclass(eq=False)
 class Conversation:
-    rules: Rules
-    ask: ChatPrompt
+    rules: TurnRules
+    prompt: ChatPrompt
     session: EnvironmentSession
-    live: Generation
+    generation: Generation
     # The prompt's system message, if it has one.
     system: Messages
     messages: Messages = field(default_factory=list)
@@ -38,20 +38,20 @@ class Conversation:
     _is_cut_off: bool = False
 
     def take_turn(self) -> bool:
-        """Notes the turn that has just stopped, and says whether the counterpart is to respond."""
-        live, rules = self.live, self.rules
-        self._last_turn, self._is_cut_off = live.turn, live.stop == "length"
+        """Notes the turn that has just stopped, and says whether the environment or a tool is to respond."""
+        generation, rules = self.generation, self.rules
+        self._last_turn, self._is_cut_off = generation.turn, generation.stop == "length"
         self.messages.append(
             self._parsed() or {"role": "assistant", "content": self._text(rules.skips_special_tokens)}
         )
         # The last turn's calls are not run. But `user_reply` still hears it, since a game may be won there.
-        may_call = self._rounds != rules.most_rounds or not self.messages[-1].get("tool_calls")
-        is_heard = rules.turns is not None and live.stop == "end" and may_call
+        may_call = self._rounds != rules.max_rounds or not self.messages[-1].get("tool_calls")
+        is_heard = rules.turns is not None and generation.stop == "end" and may_call
         return is_heard and self.session.responds_to(self.messages[-1])
 
     def take_response(self, response: Response) -> list[int]:
         """The tokens to insert. There are none if the episode ends here."""
-        if self._rounds == self.rules.most_rounds:
+        if self._rounds == self.rules.max_rounds:
             return []
         self._rounds += 1
         self._calls += sum(message["role"] == "tool" for message in response.messages)
@@ -61,36 +61,37 @@ class Conversation:
         assert self.rules.turns
         # Tokenizing the whole of a huge result could take more memory than training does.
         text = "".join(message["content"] for message in response.messages)
-        if self.rules.codec.surely_exceeds(text, self.live.tokens_left):
+        if self.rules.codec.surely_exceeds(text, self.generation.tokens_left):
             self._is_cut_off = True
             return []
-        ids = self.rules.turns.inserted(response.messages, self.ask.location, self.system)
-        self._is_cut_off = len(ids) >= self.live.tokens_left
-        if len(ids) > self.live.tokens_left:
+        ids = self.rules.turns.inserted(response.messages, self.prompt.location, self.system)
+        self._is_cut_off = len(ids) >= self.generation.tokens_left
+        if len(ids) > self.generation.tokens_left:
             return []
         self.messages += response.messages
         return ids
 
-    def played(self) -> PlayedEpisode:
+    def trajectory(self) -> Trajectory:
         rules, last = self.rules, next(one for one in reversed(self.messages) if one["role"] == "assistant")
-        return PlayedEpisode(
-            self.live.episode,
-            tuple(self.live.logps),
-            not self._is_cut_off,
+        return Trajectory(
+            [self.generation.episode],
             last["content"],
-            last["content"] if rules.reads_calls else self._text(skips_special_tokens=False),
-            Transcript(self.messages, self._calls, self._errors) if rules.turns else None,
+            finished=not self._is_cut_off,
+            transcript=Transcript(self.messages, self._calls, self._errors) if rules.turns else None,
+            text_with_tags=last["content"] if rules.reads_calls else self._text(skips_special_tokens=False),
         )
 
     def _parsed(self) -> Message | None:
-        live, turns = self.live, self.rules.turns
+        generation, turns = self.generation, self.rules.turns
         if not (turns and self.rules.reads_calls):
             return None
-        return turns.message(live.turn, [*live.prompt, *live.ids[: live.turn_start]], self.ask.tools)
+        return turns.message(
+            generation.turn, [*generation.prompt, *generation.ids[: generation.turn_start]], self.prompt.tools
+        )
 
     def _text(self, skips_special_tokens: bool) -> str:
         """Of the last turn, without its end token."""
         turn = self._last_turn
         # An end token that is not special stays, unless tags are kept: it may be a full stop.
-        ended = turn[-1] in self.live.sampling.end_ids and not skips_special_tokens
+        ended = turn[-1] in self.generation.sampling.end_ids and not skips_special_tokens
         return self.rules.codec.decode(turn[:-1] if ended else turn, skips_special_tokens)

@@ -1,1 +1,1 @@
-"""One file or folder a command. Only these see whole settings; they hand down small typed values."""
+"""One file or folder a command."""

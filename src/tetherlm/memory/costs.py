@@ -55,7 +55,6 @@ class Costs:
     checkpointed_token: int
     # The optional copy of a token's logits, or 0 where it gains nothing.
     kept_logits: int
-    packed_weights: int = 0
 
 
 def costs_of(model: LanguageModel, footprint: Footprint, workload: Workload) -> Costs:

@@ -49,6 +49,8 @@ def fixed_parts(weights: Weights, workload: Workload, machine: Machine) -> dict[
     others = {
         "rewards": workload.reward_bytes,
         "data": workload.data_bytes * on_cpu,
+        # On a GPU that copy is in the host's memory.
+        "gradient_copy": trained * 4 * workload.accumulates * on_cpu // (processes if machine.shards else 1),
         "workspaces": _WORKSPACES[machine.kind],
     }
     if machine.shards:

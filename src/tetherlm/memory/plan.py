@@ -1,7 +1,8 @@
 """The memory plan: how much is done at once. It changes no random number, and gradients only by rounding."""
 
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
 
 # A micro-batch is made this many times as long as the prefix that it would repeat, where memory allows.
 PREFIX_MULTIPLE = 16
@@ -25,6 +26,20 @@ class Workload(NamedTuple):
     reward_bytes: int = 0
     # What the whole step's episodes or windows take in each process.
     data_bytes: int = 0
+    # Whether a backward pass adds to a gradient from earlier calls, of which a copy is then kept.
+    accumulates: bool = False
+
+    def covers(self, other: "Workload") -> bool:
+        if other.samples and not (self.samples and other.completion_length <= self.completion_length):
+            return False
+        # Only a rollout keeps prompts and completions apart.
+        spare = 0 if other.samples else self.completion_length - other.completion_length
+        return (
+            other.prompt_length <= self.prompt_length + spare
+            and other.groups <= self.groups
+            and other.group_size <= self.group_size
+            and other.accumulates <= self.accumulates
+        )
 
 
 @dataclass(frozen=True)
@@ -36,35 +51,15 @@ class Plan:
     checkpoint_above: int
     split_above: int
     head_tile: int
-    # Two copies that save time, and are the first to go when memory is tight.
+    # The backward pass then need not compute them again. It is the first to go when memory is tight.
     keeps_logits: bool = False
-    packs_weights: bool = False
-
-    def stored(self) -> dict[str, int]:
-        return {
-            "rollout_rows": self.rollout_rows,
-            "micro_batch_tokens": self.micro_batch_tokens,
-            "checkpoint_above": self.checkpoint_above,
-            "split_above": self.split_above,
-            "head_tile": self.head_tile,
-            "keeps_logits": self.keeps_logits,
-            "packs_weights": self.packs_weights,
-        }
 
     @classmethod
-    def from_stored(cls, stored: object) -> "Plan | None":
+    def from_stored(cls, stored: Mapping[str, Any]) -> "Plan | None":
         """None if run.json has no whole plan."""
-        names = "rollout_rows", "micro_batch_tokens", "checkpoint_above", "split_above", "head_tile"
-        if not isinstance(stored, dict) or not all(
-            isinstance(stored.get(name), int) and stored[name] > 0 for name in names
-        ):
-            return None
-        sizes = cls(*(stored[name] for name in names))
-        return replace(
-            sizes,
-            keeps_logits=bool(stored.get("keeps_logits")),
-            packs_weights=bool(stored.get("packs_weights")),
-        )
+        values = {field.name: stored.get(field.name, field.default) for field in fields(cls)}
+        is_whole = all(isinstance(one, bool) or (isinstance(one, int) and one > 0) for one in values.values())
+        return cls(**values) if is_whole else None
 
     def micro_batch_limit(self, shared: int) -> int:
         """The most tokens to pack together, if a new micro-batch would compute `shared` of them again."""

@@ -3,14 +3,15 @@
 import gc
 import logging
 import math
-from collections.abc import Callable, Collection
-from dataclasses import replace
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from dataclasses import asdict, replace
 from typing import Literal, Self, TypeVar
 
 import torch
 
 from tetherlm.distributed.world import World
-from tetherlm.errors import RunError
+from tetherlm.errors import InputError, RunError
 from tetherlm.memory import gauges
 from tetherlm.memory.costs import LOGIT_BYTES, Footprint, costs_of
 from tetherlm.memory.fixed import Machine, Weights, fixed_parts
@@ -31,11 +32,11 @@ _SMALLEST_TILE = 2**18
 
 
 class Planner:
-    """Plans for training the weights named in `trained` within `budget`, or what is free.
+    """Plans for training the weights named in `trained` within `budget`, or within what is free.
 
-    A `stored` plan is kept if it still fits.
-    Before work is started again, `release` frees what earlier work keeps, such as a GPU's cache.
-    `reference_token` is what a token costs in a reference of another shape.
+    A `stored` plan, from `record`, is kept if it still fits. Before work is started again, `release` frees
+    what earlier work keeps, such as a GPU's cache. `reference_token` is what a token costs in a reference of
+    another shape.
     """
 
     def __init__(
@@ -45,7 +46,7 @@ class Planner:
         workload: Workload,
         world: World,
         budget: int | None,
-        stored: Plan | None = None,
+        stored: Mapping[str, object] | None = None,
         release: Callable[[], None] = lambda: None,
         shards: bool = False,
         reference_token: int = 0,
@@ -53,15 +54,18 @@ class Planner:
         self._model, self.workload, self._device, self.release = model, workload, model.device, release
         self.machine = Machine(model.device.type, model.dtype, world.size, shards)
         self._trains_all = bool(trained and model.layers) and model.module is model.stock
-        parts = fixed_parts(Weights.of(model.module, trained), workload, self.machine)
-        self._fixed = {"loaded": gauges.in_use(model.device), **parts}
+        self._weights, self._loaded = Weights.of(model.module, trained), gauges.in_use(model.device)
         self._footprint = Footprint.of(model, bool(trained), workload, reference_token)
-        self._costs = costs_of(model, self._footprint, workload)
         self._bounded = budget is not None and model.device.type == "cuda"
         possible = gauges.possible(model.device)
         self.budget = budget or possible
         self._usable = min(self.budget, possible)
-        self.plan = min(world.gather(lambda: self._choose(stored)), key=self._estimate)
+        # The sizes that were lowered when memory ran out. No later plan goes above them.
+        self._ceilings: dict[str, int] = {}
+        self._price(workload)
+        self.plan = min(
+            world.gather(lambda: self._choose(Plan.from_stored(stored or {}))), key=self._estimate
+        )
 
     def __enter__(self) -> Self:
         if self._bounded:
@@ -79,7 +83,12 @@ class Planner:
             "estimate": self._estimate(self.plan),
             "parts": self._parts(self.plan),
         }
-        return {**sizes, **self.plan.stored()}
+        return {**sizes, **asdict(self.plan)}
+
+    def restore(self, workload: Workload, stored: Mapping[str, object]) -> None:
+        """Goes back to an earlier plan for `workload`, if that still fits."""
+        with suppress(InputError):  # Then the next call's own needs decide.
+            self._plan_for(workload, Plan.from_stored(stored))
 
     def __str__(self) -> str:
         plan = self.plan
@@ -97,29 +106,36 @@ class Planner:
     def brief(self) -> str:
         return f"at most {size_text(self._estimate(self.plan))} of {size_text(self.budget)}"
 
-    def cover(self, prompt_length: int) -> None:
-        """Plans again if an environment has made a prompt longer than any that was planned for."""
-        if prompt_length > self.workload.prompt_length:
-            # With some to spare, so that this happens only a few times in a run.
-            self.workload = self.workload._replace(prompt_length=prompt_length + prompt_length // 8)
-            self.release()
-            self._plan_again()
+    def cover(self, needed: Workload) -> None:
+        """Plans again if a call needs more than was planned for. If it is refused, the plan stays."""
+        planned = self.workload
+        if planned.covers(needed):
+            return
+        self.release()
+        # With some to spare, so that this happens only a few times in a run.
+        spare = needed._replace(prompt_length=needed.prompt_length + needed.prompt_length // 8)
+        try:
+            self._plan_for(
+                Workload._make(map(max, planned, spare))._replace(shared_prefix=needed.shared_prefix)
+            )
+        except InputError:
+            self._plan_for(needed)
 
     @property
     def forward_tokens(self) -> int:
         """The tokens that a pass without gradients may hold."""
         return max(1, self._parts(self.plan)["activations"] // self._costs.forward_token)
 
-    def slots_and_rooms(self, groups: int, group_size: int) -> tuple[int, int]:
-        """For a rollout of this shape. In smaller groups than were planned, fewer slots share a room."""
+    def cache_slots(self, groups: int, group_size: int) -> tuple[int, int]:
+        """How many completions and prompts to cache. Smaller groups than planned need more prompts."""
         planned = self._rollout_bytes(self.plan.rollout_rows)
         for slots in range(min(self.plan.rollout_rows, groups * group_size), 1, -1):
-            if self._cache_bytes(slots, rooms := _rooms(slots, groups, group_size)) <= planned:
-                return slots, rooms
+            if self._cache_bytes(slots, prompt_slots := _prompt_slots(slots, groups, group_size)) <= planned:
+                return slots, prompt_slots
         return 1, 1
 
     def within(self, phase: Literal["rollout", "update"], work: Callable[[Plan], T]) -> T:
-        """`work`'s result. It is started again, with a new plan, if memory runs out or an aid fails."""
+        """Runs `work`, and again, with a new plan, if memory runs out or an optimization fails."""
         if self.machine.shards and phase == "update":
             return work(self.plan)  # The other processes are in the middle of the same pass.
         while True:
@@ -127,7 +143,7 @@ class Planner:
                 return work(self.plan)
             except OptimizationFailed as failure:
                 self._model.fall_back(failure)
-                self._plan_again()
+                self._plan_for(self.workload)
             except torch.OutOfMemoryError:
                 self._shrink(phase)
             # Only now that the exception is gone can the failed attempt's tensors be freed.
@@ -145,9 +161,20 @@ class Planner:
         each = self.workload.completion_length - 1 if self._model.route.fast else self._sequence
         return self._sequence + (self.workload.group_size - 1) * each
 
-    def _plan_again(self) -> None:
-        self._costs = costs_of(self._model, self._footprint, self.workload)
-        self.plan = self._choose(None)
+    def _price(self, workload: Workload) -> None:
+        self.workload, self._costs = workload, costs_of(self._model, self._footprint, workload)
+        self._fixed = {"loaded": self._loaded, **fixed_parts(self._weights, workload, self.machine)}
+
+    def _plan_for(self, workload: Workload, stored: Plan | None = None) -> None:
+        planned = self.workload
+        self._price(workload)
+        try:
+            sizes = asdict(self._choose(stored))
+        except InputError:
+            self._price(planned)
+            raise
+        sizes |= {name: min(sizes[name], ceiling) for name, ceiling in self._ceilings.items()}
+        self.plan = Plan(**sizes)
 
     def _choose(self, stored: Plan | None) -> Plan:
         budget, smallest = self._usable, Plan(1, 1, 1, self._sequence, _SMALLEST_TILE)
@@ -174,29 +201,24 @@ class Planner:
         )
         plan = replace(plan, rollout_rows=rows, head_tile=tile)
 
-        room = budget - self._estimate(plan) + self._parts(plan)["activations"]
-        fitting, shared = max(1, room // costs.token), workload.shared_prefix * self._model.route.fast
+        free = budget - self._estimate(plan) + self._parts(plan)["activations"]
+        fitting, shared = max(1, free // costs.token), workload.shared_prefix * self._model.route.fast
         step = shared + workload.groups * (self._group - shared)
         useful = min(step, max(1, _USEFUL_ACTIVATION_BYTES[kind] // costs.token))
         # Where even one group needs checkpointing, a GPU is still kept busier by several.
         checkpoints_anyway = kind == "cuda" and fitting < self._group
-        packed = min(useful, room // costs.checkpointed_token if checkpoints_anyway else fitting)
+        packed = min(useful, free // costs.checkpointed_token if checkpoints_anyway else fitting)
         wanted = max(packed, self._group, min(step, PREFIX_MULTIPLE * shared))
         checkpoint_above = min(fitting, wanted)
-        split_above = max(checkpoint_above, packed, min(room // costs.checkpointed_token, wanted))
+        split_above = max(checkpoint_above, packed, min(free // costs.checkpointed_token, wanted))
         plan = Plan(rows, packed, checkpoint_above, split_above, tile)
-        for copy, cost in (
-            ({"packs_weights": True}, costs.packed_weights),
-            ({"keeps_logits": True}, costs.kept_logits),
-        ):
-            if cost and self._estimate(replace(plan, **copy)) <= budget:
-                plan = replace(plan, **copy)
-        return plan
+        keeping = replace(plan, keeps_logits=True)
+        return keeping if costs.kept_logits and self._estimate(keeping) <= budget else plan
 
     def _shrink(self, phase: str) -> None:
         """The failing phase shrinks first. A GPU keeps the rollout's cache, so each can crowd the other."""
         plan = self.plan
-        fewer_rows = replace(plan, rollout_rows=max(1, plan.rollout_rows // 2), packs_weights=False)
+        fewer_rows = replace(plan, rollout_rows=max(1, plan.rollout_rows // 2))
         checkpoint_above = max(1, plan.checkpoint_above // 2)
         # Checkpointing saves far more than half, so it is tried before a group is split.
         keeps_groups = checkpoint_above >= self._group // 2 > 1
@@ -215,13 +237,14 @@ class Planner:
             ) from None
         log.warning("Memory ran out in the %s. Trying again with a smaller plan.", phase)
         self.plan = next(choice for choice in choices if choice != plan)
+        self._ceilings |= dict(asdict(self.plan).items() - asdict(plan).items())
 
     def _rollout_bytes(self, slots: int) -> int:
-        return self._cache_bytes(slots, _rooms(slots, self.workload.groups, self.workload.group_size))
+        return self._cache_bytes(slots, _prompt_slots(slots, self.workload.groups, self.workload.group_size))
 
-    def _cache_bytes(self, slots: int, rooms: int) -> int:
+    def _cache_bytes(self, slots: int, prompt_slots: int) -> int:
         spare = self._model.route.graphs or self._model.route.compiled
-        return rooms * self._costs.room + (slots + spare) * self._costs.slot
+        return prompt_slots * self._costs.room + (slots + spare) * self._costs.slot
 
     def _parts(self, plan: Plan) -> dict[str, int]:
         costs, largest = self._costs, max(plan.split_above, self._sequence)
@@ -231,7 +254,6 @@ class Planner:
                 plan.checkpoint_above * (costs.token + plan.keeps_logits * costs.kept_logits),
                 largest * costs.checkpointed_token,
             ),
-            "packed_weights": plan.packs_weights * costs.packed_weights,
             "head": plan.head_tile * LOGIT_BYTES,
         }
 
@@ -239,6 +261,6 @@ class Planner:
         return sum(self._parts(plan).values())
 
 
-def _rooms(slots: int, groups: int, group_size: int) -> int:
-    """Twice what full groups would need, since a group's last episode holds its room while others start."""
+def _prompt_slots(slots: int, groups: int, group_size: int) -> int:
+    """Twice what full groups would need, since a group's last episode keeps its prompt while others start."""
     return min(groups, slots, 2 * math.ceil(slots / group_size))

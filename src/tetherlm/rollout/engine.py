@@ -1,6 +1,6 @@
-"""The rollout engine: episodes in slots, each at its own position. It knows no text and no reward."""
+"""Our own sampler: continuous batching on the very weights that are trained."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Protocol
 
 import torch
@@ -10,72 +10,69 @@ from tetherlm.ngram import NgramModel
 from tetherlm.rollout.decoder import Decoder
 from tetherlm.rollout.generation import Generation
 from tetherlm.rollout.plain import NgramRunner, StockRunner
+from tetherlm.rollout.sampler import Rollout, Sampler
 from tetherlm.rollout.sampling import SamplingParams
 from tetherlm.rollout.scheduler import Capacity, Scheduler, Slot
 
 
-class Runner(Protocol):
+class ModelRunner(Protocol):
     def advance(self, running: list[Slot]) -> None:
         """Samples at least one more token for at least one of these."""
 
 
-class Engine:
-    """Serves one rollout, while the weights stay as they are. Batching changes no episode's samples."""
+class Engine(Sampler):
+    """A rollout's cache is freed with it, except that CUDA graphs, which hold addresses, keep theirs."""
 
-    def __init__(self, runner: Runner, sampling: SamplingParams, capacity: Capacity) -> None:
-        self._runner, self._sampling, self._scheduler = runner, sampling, Scheduler(capacity)
+    def __init__(self, model: LanguageModel) -> None:
+        self.model = model
+        self._kept: Decoder | None = None
 
-    def start(self, prompt: Sequence[int], key: int) -> Generation:
-        """Episodes begin in the order given, as slots come free."""
-        live = Generation(tuple(prompt), key, self._sampling)
-        self._scheduler.add(live)
-        return live
+    def begin(self, params: SamplingParams, capacity: Capacity) -> "EngineRollout":
+        return EngineRollout(self._runner(params, capacity), params, capacity)
 
-    def extend(self, live: Generation, tokens: Sequence[int]) -> None:
-        """Adds `tokens` to an episode that has stopped, and samples on if there is room for more."""
-        live.add_given(tokens)
+    def release(self) -> None:
+        self._kept = None
 
-    def finish(self, live: Generation) -> None:
-        """Frees the slot of an episode that has stopped."""
-        self._scheduler.remove(live)
+    def _runner(self, params: SamplingParams, capacity: Capacity) -> ModelRunner:
+        model = self.model
+        if not model.route.fast:
+            return NgramRunner(model) if isinstance(model.stock, NgramModel) else StockRunner(model)
+        if self._kept and model.route.graphs and self._kept.serves(params, capacity):
+            return self._kept
+        self.release()
+        decoder = Decoder(model, params, capacity)
+        self._kept = decoder if model.route.graphs else None
+        return decoder
+
+    new = begin
+
+
+class EngineRollout(Rollout):
+    """Generations start in the order in which they were submitted, as slots come free."""
+
+    def __init__(self, runner: ModelRunner, params: SamplingParams, capacity: Capacity) -> None:
+        self._runner, self._params, self._scheduler = runner, params, Scheduler(capacity)
+
+    def submit(self, prompt_ids: Sequence[int], key: int) -> Generation:
+        generation = Generation(tuple(prompt_ids), key, self._params)
+        self._scheduler.add(generation)
+        return generation
 
     @torch.no_grad()
-    def advance(self) -> list[Generation] | None:
-        """Takes a step, and returns the episodes that stopped in it. None means that none could run."""
+    def collect(self) -> list[Generation] | None:
         running = self._scheduler.running()
         if not running:
             return None
         self._runner.advance(running)
         return [slot.live for slot in running if slot.live.stop]
 
-    def complete(self, prompts: Iterable[tuple[Sequence[int], int]]) -> list[Generation]:
-        """One turn for each prompt and key."""
-        episodes = [self.start(prompt, key) for prompt, key in prompts]
-        while (stopped := self.advance()) is not None:
-            for live in stopped:
-                self.finish(live)
-        return episodes
+    def extend(self, generation: Generation, token_ids: Sequence[int]) -> None:
+        generation.add_given(token_ids)
+
+    def finish(self, generation: Generation) -> None:
+        self._scheduler.remove(generation)
+
+    start, advance = submit, collect
 
 
-class Engines:
-    """Makes an engine for each rollout. CUDA graphs hold addresses, so with them the cache is kept."""
-
-    def __init__(self, model: LanguageModel) -> None:
-        self.model = model
-        self._kept: Decoder | None = None
-
-    def new(self, sampling: SamplingParams, capacity: Capacity) -> Engine:
-        model = self.model
-        if not model.route.fast:
-            plain = NgramRunner if isinstance(model.stock, NgramModel) else StockRunner
-            return Engine(plain(model), sampling, capacity)
-        if self._kept and model.route.graphs and self._kept.serves(sampling, capacity):
-            return Engine(self._kept, sampling, capacity)
-        self.release()
-        decoder = Decoder(model, sampling, capacity)
-        self._kept = decoder if model.route.graphs else None
-        return Engine(decoder, sampling, capacity)
-
-    def release(self) -> None:
-        """Frees the cache and the captured graphs."""
-        self._kept = None
+Engines = Engine

@@ -42,7 +42,7 @@ class Generation:
 
     @property
     def episode(self) -> Episode:
-        return Episode(self.prompt, tuple(self.ids), tuple(self.mask))
+        return Episode(self.prompt, self.ids, self.mask, self.logps)
 
     def add_sampled(self, token: int, logp: float) -> None:
         """A batch may run on past this episode's stop. Those tokens are dropped."""

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from torch import Tensor
 
+from tetherlm.chat.text_codec import TextCodec
 from tetherlm.models.forward.language_model import LanguageModel
 from tetherlm.ops.logits import LogitTransform
 from tetherlm.ops.sampling import keep_likeliest
@@ -32,3 +34,19 @@ class SamplingParams:
         if self.top_k or self.top_p < 1:
             raw, transform = keep_likeliest(transform(raw), self.top_k, self.top_p), LogitTransform()
         return model.route.backend.sample(raw, keys, places, transform)
+
+
+@dataclass(frozen=True)
+class StopStrings:
+    """True once a turn's text holds one. It is asked after every token, so it reads only the last few."""
+
+    strings: tuple[str, ...]
+    codec: TextCodec
+
+    def __call__(self, turn: Sequence[int]) -> bool:
+        text = self.codec.decode(turn[-self._tokens :], skip_special_tokens=False)
+        return any(string in text for string in self.strings)
+
+    @cached_property
+    def _tokens(self) -> int:
+        return max(len(string.encode()) for string in self.strings) + 1

@@ -18,7 +18,6 @@ class Capacity(NamedTuple):
     prompt_length: int
     # About this many prompt tokens, or given tokens, are computed at once.
     prefill_tokens: int
-    packs_weights: bool = False
 
 
 @dataclass(eq=False)

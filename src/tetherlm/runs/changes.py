@@ -12,12 +12,20 @@ from tetherlm.text import shorten
 _SHOWN_CHARACTERS = 100
 
 
+def changed_values(stored: Mapping[str, Any], identity: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `identity` that differ. Names that start as one in `unchecked` does cannot be compared."""
+    unchecked, given = tuple(stored.get("unchecked", ())), as_stored(dict(identity))
+    return {
+        name: new for name, new in given.items() if stored.get(name) != new and not name.startswith(unchecked)
+    }
+
+
 def refuse_changes(folder: Path, stored: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
-    changed = {name: new for name, new in as_stored(dict(identity)).items() if stored.get(name) != new}
+    changed = changed_values(stored, identity)
     if not changed:
         return
     lines = [f"{folder} holds a run that cannot resume with these changes:"]
-    lines += [f"  {_describe(name, stored.get(name), new)}" for name, new in changed.items()]
+    lines += [f"  {describe(name, stored.get(name), new)}" for name, new in changed.items()]
     lines.append("Undo them to resume, choose another --output-dir, or start again with --overwrite.")
     if "reward_fingerprint" in changed:
         lines.append("If the reward's code was only repaired, --allow-changed-reward accepts that change.")
@@ -26,7 +34,7 @@ def refuse_changes(folder: Path, stored: Mapping[str, Any], identity: Mapping[st
     raise InputError("\n".join(lines))
 
 
-def _describe(name: str, old: Any, new: Any) -> str:
+def describe(name: str, old: Any, new: Any) -> str:
     if name.endswith("_fingerprint"):
         return f"the content of {name.removesuffix('_fingerprint')} changed"
     before, after = ("not set" if value is None else repr(value) for value in (old, new))

@@ -11,10 +11,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel
+
 from tetherlm import files
 from tetherlm.errors import InputError, RunError
+from tetherlm.runs import migrations, record
 from tetherlm.runs.logs import Mark
 from tetherlm.runs.record import ESSENTIAL, refuse_newer
+from tetherlm.text import first_line
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +26,9 @@ FOLDER = "checkpoints"
 MANIFEST = "checkpoint.json"
 # With these two, a checkpoint can be used as a model. Users may edit the first, so it has no checksum.
 START, SIDE_FILES = "start.json", "side-files"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+# When a checkpoint is written again, these go with the old one. Files that a user has put there stay.
+_OURS = re.compile(r"(state|shard|gradient)-.*\.safetensors|side-files|start|reference")
 # The second form is whole too: it is left by a kill while a step is saved for the second time.
 _WHOLE_NAME = re.compile(r"step-(\d+)|\.step-(\d+)\.replaced")
 
@@ -35,35 +41,53 @@ class Checkpoint:
     log_marks: dict[str, Mark] = field(default_factory=dict, repr=False)
 
 
+class _Start(BaseModel):
+    """What start.json must have."""
+
+    model: str | None
+    lora_r: int
+    lora_alpha: float
+    lora_target_modules: list[str] | None
+    causal_class: bool
+
+
 class _DamagedError(Exception):
     """Says what is wrong with one checkpoint."""
 
 
-def save(
-    run: Path,
+def write(
+    path: Path,
     step: int,
     state: dict[str, Any],
     log_marks: dict[str, Mark],
-    record: Mapping[str, Any],
-    write: Callable[[Path], object],
-    kept: int,
+    run_record: Mapping[str, Any],
+    write_files: Callable[[Path], object],
 ) -> None:
     def write_with_manifest(folder: Path) -> None:
-        write(folder)
+        write_files(folder)
         paths = sorted(path for path in folder.rglob("*") if path.is_file())
         manifest = {
             "format_version": FORMAT_VERSION,
             "step": step,
             "state": state,
             "logs": log_marks,
-            "run": {name: record[name] for name in ESSENTIAL if name in record},
+            "run": {name: run_record[name] for name in ESSENTIAL if name in run_record},
             "files": {
                 path.relative_to(folder).as_posix(): _describe(path) for path in paths if path.name != START
             },
         }
         (folder / MANIFEST).write_text(json.dumps({**manifest, "crc32": _checksum(manifest)}, indent=2))
 
-    files.write_folder(run / FOLDER / f"step-{step:08d}", write_with_manifest)
+    files.write_folder(
+        path, write_with_manifest, keep=lambda old: not _OURS.fullmatch(old.relative_to(path).parts[0])
+    )
+
+
+def path_of(run: Path, step: int) -> Path:
+    return run / FOLDER / f"step-{step:08d}"
+
+
+def keep_newest(run: Path, kept: int) -> None:
     for _, path in _newest_first(run)[kept:]:
         _discard(path)
 
@@ -96,6 +120,18 @@ def verified(path: Path) -> Checkpoint:
         return _load(_read_manifest(path / MANIFEST)["step"], path)
     except _DamagedError as problem:
         raise InputError(f"The checkpoint {path} is damaged: {problem}. Use another.") from None
+
+
+def read_start(path: Path) -> tuple[dict[str, Any], Path | None]:
+    """What makes a checkpoint's weights a model, and the folder with its config and tokenizer."""
+    if not (path / START).exists():
+        return migrations.start_from_run(path, (record.read(path.parent.parent) or {}).get("settings"))
+    try:
+        start = migrations.migrate_start(json.loads((path / START).read_bytes()))
+        _Start.model_validate(start, strict=True)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{path / START} is damaged ({first_line(error)}). Undo any edit of it.") from None
+    return start, path / SIDE_FILES
 
 
 def copy_of_record(run: Path) -> dict[str, Any] | None:
@@ -155,7 +191,7 @@ def _read_manifest(path: Path) -> dict[str, Any]:
     if not isinstance(manifest, dict) or manifest.pop("crc32", None) != _checksum(manifest):
         raise _DamagedError(f"{MANIFEST} fails its checksum")
     refuse_newer(path, manifest["format_version"], FORMAT_VERSION)
-    return manifest
+    return migrations.migrate_manifest(manifest)
 
 
 def _checksum(manifest: dict[str, Any]) -> int:

@@ -161,7 +161,9 @@ class RunFolder:
             return
         with self._disk_errors(f"save the checkpoint of step {step}"):
             self._logs.commit(step)
-            checkpoints.save(self.path, step, state, self._logs.marks(), self.record or {}, write, kept)
+            path = checkpoints.path_of(self.path, step)
+            checkpoints.write(path, step, state, self._logs.marks(), self.record or {}, write)
+            checkpoints.keep_newest(self.path, kept)
         self.update(checkpoint_step=step)
 
     @property

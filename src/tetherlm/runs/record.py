@@ -1,17 +1,18 @@
 """run.json: what marks a folder as a run, and says what that run is."""
 
 import json
+from datetime import date, datetime
 from pathlib import Path
 from typing import Any
 
 from tetherlm import files
 from tetherlm.errors import InputError
-from tetherlm.runs import strict_json
+from tetherlm.runs import migrations, strict_json
 from tetherlm.text import first_line
 
 NAME = "run.json"
 FORMAT = "tetherlm-run"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # What cannot be worked out again, so that each checkpoint keeps a copy.
 ESSENTIAL = ("kind", "id", "identity")
 _FIELD_TYPES = {
@@ -42,16 +43,21 @@ def read(folder: Path) -> dict[str, Any] | None:
     if not isinstance(record.get("format_version"), int):
         raise _damaged(folder, "it has no format_version")
     refuse_newer(folder / NAME, record["format_version"], FORMAT_VERSION)
+    try:
+        datetime.fromisoformat(record.get("started") or date.min.isoformat())
+    except (TypeError, ValueError):
+        raise _damaged(folder, "its `started` is no date") from None
     if not isinstance(record.get("kind"), str):
         raise _damaged(folder, "it has no kind")
-    return {
+    typed = {
         name: value for name, value in record.items() if isinstance(value, _FIELD_TYPES.get(name, object))
     }
+    return migrations.migrate_record(typed) if record["format_version"] < FORMAT_VERSION else typed
 
 
 def write(folder: Path, fields: dict[str, Any]) -> dict[str, Any]:
     """Replace the folder's record, and return it as stored."""
-    content = strict_json.encode({"format": FORMAT, "format_version": FORMAT_VERSION, **fields}, indent=2)
+    content = strict_json.encode({"format": FORMAT, **fields, "format_version": FORMAT_VERSION}, indent=2)
     files.write_file(folder / NAME, content)
     return json.loads(content)
 

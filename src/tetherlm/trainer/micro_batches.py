@@ -1,4 +1,4 @@
-"""Divides a step's episodes into passes that fit the plan and repeat few tokens."""
+"""Divides a call's episodes into passes that fit the plan and repeat few tokens."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ _NOTHING = Branch(())
 
 @dataclass
 class MicroBatch:
-    """`members` index the step's episodes. A pass over them computes at most `tokens`."""
+    """`members` index the call's episodes. A pass over them computes at most `tokens`."""
 
     members: list[int] = field(default_factory=list)
     tokens: int = 0

@@ -1,11 +1,11 @@
-"""AdamW on float32 master weights, with its schedule, its clipping and its part of a checkpoint."""
+"""AdamW on float32 master weights, with its clipping and its part of a checkpoint."""
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,24 +18,7 @@ from tetherlm.trainer import state_files
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-class Schedule(NamedTuple):
-    peak: float
-    kind: Literal["constant", "linear", "cosine"]
-    warmup_steps: int
-    total_steps: int
-
-    def rate(self, done: int) -> float:
-        """For the step after `done` steps, as transformers' schedules of these names give it."""
-        if done < self.warmup_steps:
-            return self.peak * done / self.warmup_steps
-        share = (done - self.warmup_steps) / max(1, self.total_steps - self.warmup_steps)
-        return (
-            self.peak
-            * {"constant": 1.0, "linear": 1 - share, "cosine": (1 + math.cos(math.pi * share)) / 2}[self.kind]
-        )
-
-
-class Adam(NamedTuple):
+class AdamOptions(NamedTuple):
     """A `max_grad_norm` of 0 does not clip."""
 
     max_grad_norm: float = 1.0
@@ -50,12 +33,12 @@ class Optimizer:
     """Backward passes add into float32 gradients. Each process keeps the moments of only some weights."""
 
     def __init__(
-        self, weights: Mapping[str, Tensor], masters: dict[str, Tensor], world: World, adam: Adam
+        self, weights: Mapping[str, Tensor], masters: dict[str, Tensor], world: World, adam: AdamOptions
     ) -> None:
         self.masters, self._world, self._max_grad_norm = masters, world, adam.max_grad_norm or math.inf
         sizes = [master.numel() for master in self.masters.values()]
-        self._gradient = torch.zeros(sum(sizes), device=world.device)
-        self._parts = self._gradient.split(sizes)
+        self.gradient = torch.zeros(sum(sizes), device=world.device)
+        self._parts = self.gradient.split(sizes)
         self._rounded, self._hooks, self._weight_count = [], [], len(weights)
         for name, master in self.masters.items():
             weight = weights[name]
@@ -64,7 +47,7 @@ class Optimizer:
                 master = self.masters[name] = master.to(world.device)
                 self._rounded.append((weight, master))
                 self._hooks.append(weight.register_post_accumulate_grad_hook(partial(_hand_over, master)))
-        self.zero_gradient()
+        self.attach_gradient()
         self._trained = [weights[name] for name in masters]
         for weight, master in zip(self._trained, self.masters.values(), strict=True):
             setattr(weight, GRADIENT_BUFFER, master.grad)
@@ -85,31 +68,31 @@ class Optimizer:
             for weight, master in self._rounded:
                 weight.data = master
 
-    def zero_gradient(self) -> None:
-        self._gradient.zero_()
-        # Each time, since a callback's model.zero_grad() would cut the weights off from this buffer.
+    def attach_gradient(self) -> None:
+        """Before each use, since a user's model.zero_grad() cuts the weights off from the buffer."""
         for master, part in zip(self.masters.values(), self._parts, strict=True):
             if master.grad is None:
                 master.grad = part.view_as(master)
 
-    def finish_gradient(self, loss: float) -> float:
+    def clip_gradient(self) -> float:
         """Sums the gradient over the processes and clips it. Returns its norm before clipping."""
         norm = self._summed_norm()
-        if not math.isfinite(loss + norm):
+        if not math.isfinite(norm):
             self._fail(
                 RunError(
-                    f"The loss is {loss:.3g} and the gradient's norm {norm:.3g}, so the step was not taken. "
+                    f"The gradient has the norm {norm:.3g}, so the step was not taken. "
                     "If that happens again, start a new run with a lower learning rate or "
                     "--dtype float32."
                 )
             )
         if norm > self._max_grad_norm:
-            self._gradient.mul_(self._max_grad_norm / (norm + 1e-6))
+            self.gradient.mul_(self._max_grad_norm / (norm + 1e-6))
         return norm
 
     def step(self, learning_rate: float) -> None:
         assert self.steps is not None
         done, self.steps = self.steps, None
+        self.attach_gradient()
         for group in self._adam.param_groups:
             group["lr"] = learning_rate
         with self._world.exchanging():
@@ -146,7 +129,7 @@ class Optimizer:
         }
 
     def _summed_norm(self) -> float:
-        self._world.add_up(self._gradient)
+        self._world.add_up(self.gradient)
         return torch.nn.utils.get_total_norm(self._parts).item()
 
     def _fail(self, error: RunError) -> None:
@@ -159,7 +142,9 @@ class Optimizer:
             torch._foreach_copy_(weights, masters)
 
 
-def _adam(masters: list[Tensor], world: World, adam: Adam) -> tuple[Any, dict[Tensor, dict[str, Tensor]]]:
+def _adam(
+    masters: list[Tensor], world: World, adam: AdamOptions
+) -> tuple[Any, dict[Tensor, dict[str, Tensor]]]:
     """The optimizer, and this process's state, which is made now so that a lack of memory shows now."""
     options: dict[str, Any] = {"lr": 0.0, "betas": adam.betas, "eps": adam.epsilon, "fused": True}
     by_decay: dict[float, list[Tensor]] = defaultdict(list)

@@ -1,10 +1,8 @@
 """Wherever a model is named, a run's folder or one of its checkpoints will do."""
 
-import json
 import logging
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 from transformers import AutoConfig, PreTrainedTokenizerBase
@@ -16,7 +14,7 @@ from tetherlm.models.io.origins import FromCheckpoint, InMemory, LoadOptions, Or
 from tetherlm.models.io.repository import Repository, is_missing_folder
 from tetherlm.models.io.source import ModelSource
 from tetherlm.runs import checkpoints, record
-from tetherlm.runs.checkpoints import SIDE_FILES, START
+from tetherlm.runs.checkpoints import START
 from tetherlm.settings import ModelOptions
 from tetherlm.trainer.state_files import trained_weights
 
@@ -34,6 +32,8 @@ def reference_source(
     reference: object, source: ModelSource, trust_remote_code: bool, longest: int
 ) -> ModelSource:
     """Refuses a reference that cannot score what `source` samples."""
+    if isinstance(source.origin, InMemory) and reference is source.origin.module:
+        raise InputError("reference is the very model that is trained. Drop it: the start is the default.")
     tokenizer = None if isinstance(reference, str) else source.tokenizer
     found = ModelSource(located(reference, trust_remote_code), tokenizer, trust_remote_code)
     # A family's larger models may pad their tables further. A loaded one has no tokenizer to show it.
@@ -99,23 +99,20 @@ def stored_start(source: ModelSource, module: nn.Module, lora: Lora, how: LoadOp
         "lora_alpha": lora.alpha,
         "lora_target_modules": lora.targets,
         "load_in_4bit": how.four_bit or origin.four_bit,
-        "first_release": how.causal_class,
+        "causal_class": how.causal_class,
     }
 
 
 def _checkpointed(folder: Path, trust: bool) -> Origin:
-    side_files: tuple[Repository, ...] = (Repository(str(folder / SIDE_FILES)),)
-    if (folder / START).exists():
-        start = json.loads((folder / START).read_bytes())
-    else:
-        start, side_files = _start_of_version_1(folder)
+    start, side_folder = checkpoints.read_start(folder)
+    side_files: tuple[Repository, ...] = (Repository(str(side_folder)),) if side_folder else ()
     if start.get("only_resumes"):
         raise InputError(
             f"{folder} started from a loaded model that had an adapter or was resized, so it can only resume "
             "its run. Use the run's model/ or best/."
         )
     lora = Lora(start["lora_r"], start["lora_alpha"], start["lora_target_modules"])
-    how = LoadOptions(None, four_bit=start.get("load_in_4bit", False), causal_class=start["first_release"])
+    how = LoadOptions(None, four_bit=start.get("load_in_4bit", False), causal_class=start["causal_class"])
     origin: Origin
     if start["model"] is None:
         with side_files[0].explained():
@@ -129,16 +126,3 @@ def _checkpointed(folder: Path, trust: bool) -> Origin:
         if start.get("fingerprint") and start["fingerprint"] != origin.base_fingerprint:
             raise InputError(f"{start['model']!r} has changed since {folder} started from it. {fix}")
     return FromCheckpoint(folder, side_files, origin, lora, how, partial(trained_weights, folder))
-
-
-def _start_of_version_1(folder: Path) -> tuple[dict[str, Any], tuple[Repository, ...]]:
-    """Such a checkpoint has only weights, so the rest comes from its run."""
-    run = folder.parent.parent
-    settings = (record.read(run) or {}).get("settings")
-    is_new = settings and settings["model"] == "ngram"
-    if not settings or (is_new and not (run / "model").is_dir()):
-        raise InputError(
-            f"{folder} is in an older format, which needs its run around it. Resume the run first."
-        )
-    start = settings | {"model": None if is_new else settings["model"], "first_release": True}
-    return start, (Repository(str(run / "model")),) * bool(is_new)

@@ -19,7 +19,7 @@ from tetherlm.models.io.architecture import precisions
 from tetherlm.models.io.origins import twin_of
 from tetherlm.models.io.saving import SideFiles, saved_weights
 from tetherlm.trainer import state_files
-from tetherlm.trainer.optimizer import Adam, Optimizer
+from tetherlm.trainer.optimizer import AdamOptions, Optimizer
 
 T = TypeVar("T")
 
@@ -110,7 +110,7 @@ class ShardedModel(LanguageModel):
 class ShardedOptimizer(Optimizer):
     """The optimizer of a single process, on this process's part of each weight."""
 
-    def __init__(self, model: ShardedModel, world: World, adam: Adam) -> None:
+    def __init__(self, model: ShardedModel, world: World, adam: AdamOptions) -> None:
         self._model, self._all = model, world
         self._divided = {name: weight for name, weight in model.weights.items() if weight.requires_grad}
         parts: dict[str, Tensor] = {
@@ -118,8 +118,8 @@ class ShardedOptimizer(Optimizer):
         }
         super().__init__(parts, parts, World(world.device), adam)
 
-    def zero_gradient(self) -> None:
-        super().zero_gradient()
+    def attach_gradient(self) -> None:
+        super().attach_gradient()
         for name, weight in self._divided.items():  # FSDP2 adds into a gradient that is there.
             weight.grad = sharding.like(weight, self.masters[name].grad)  # type: ignore[arg-type]
 

@@ -1,1 +1,1 @@
-"""What every training job shares: the loop, the learner, the optimizer, and resuming."""
+"""What every training job shares: the loop, recording and resuming."""

@@ -2,12 +2,13 @@
 
 from typing import Any, NamedTuple, Protocol
 
-from tetherlm.training.learner import Learner
+from tetherlm.trainer.trainer import Trainer
+from tetherlm.training.schedule import Schedule
 
 Row = dict[str, Any]
 
 
-class Step(NamedTuple):
+class StepResult(NamedTuple):
     """A step's line of metrics and its samples, and the JSON `state` that the next step starts from."""
 
     metrics: Row
@@ -15,7 +16,7 @@ class Step(NamedTuple):
     state: Row
 
 
-class Evaluated(NamedTuple):
+class EvalResult(NamedTuple):
     """A line of evals.jsonl, and what the step's metrics and samples gain."""
 
     row: Row
@@ -24,21 +25,20 @@ class Evaluated(NamedTuple):
 
 
 class Job(Protocol):
-    """It keeps nothing from step to step but `Step.state`, so a step that is cut short leaves no trace.
+    """It keeps nothing from step to step but `StepResult.state`, so a step that is cut short leaves no trace.
 
-    Its long computations go through `World.gather`, which is where a signal or a failure ends them.
+    Its long computations go through the trainer or `World.gather`, where a signal or a failure ends them.
     """
 
-    @property
-    def learner(self) -> Learner: ...
+    trainer: Trainer
+    schedule: Schedule
+    # Steps between evaluations, or None for none at all.
+    eval_steps: int | None
 
-    @property
-    def eval_steps(self) -> int | None:
-        """Steps between evaluations, or None for none at all."""
+    def step(self, done: int, state: Row) -> StepResult:
+        """Takes the optimizer step that follows `done` steps."""
 
-    def step(self, done: int, state: Row) -> Step:
-        """Takes one step of the learner."""
+    def evaluate(self, done: int) -> EvalResult: ...
 
-    def evaluate(self, done: int) -> Evaluated: ...
-
-    def summary(self, metrics: Row) -> str: ...
+    def summary(self, metrics: Row) -> str:
+        """For the progress bar."""

@@ -3,19 +3,25 @@
 import time
 
 from tetherlm.progress import Callback
-from tetherlm.training.job import Evaluated, Job
+from tetherlm.runs.result import RunResult
+from tetherlm.training.job import EvalResult, Job
 from tetherlm.training.recorder import Recorder
-from tetherlm.training.result import RunResult
 from tetherlm.training.run import Run
 
 
-class Loop:
-    def __init__(self, run: Run, job: Job, recorder: Recorder, callback: Callback | None) -> None:
-        self._run, self._job, self._recorder = run, job, recorder
-        self._total_steps = job.learner.schedule.total_steps
+def train(run: Run, job: Job, callback: Callback | None) -> RunResult:
+    """Takes the steps that the run has not yet taken."""
+    return run.earlier_result(job.schedule.total_steps) or _Loop(run, job, callback).train()
+
+
+class _Loop:
+    def __init__(self, run: Run, job: Job, callback: Callback | None) -> None:
+        self._run, self._job, self._recorder = run, job, Recorder(run, job)
+        self._total_steps = job.schedule.total_steps
         self._callback = callback if run.world.rank == 0 else None
 
     def train(self) -> RunResult:
+        self._recorder.start()
         with self._run.world.interrupts as interrupts:
             try:
                 self._take_steps()
@@ -52,7 +58,7 @@ class Loop:
         job, recorder, every = self._job, self._recorder, self._job.eval_steps
         is_last = recorder.done == self._total_steps
         due = every is not None and (is_last or recorder.done % every == 0)
-        recorder.log(job.evaluate(recorder.done) if due else Evaluated({}, {}, []))
+        recorder.log(job.evaluate(recorder.done) if due else EvalResult({}, {}, []))
         if any(self._run.world.gather(self._call_back)) and not is_last:
             recorder.save()
 

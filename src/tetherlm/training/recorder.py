@@ -1,29 +1,25 @@
 """How far a job has come, and keeping that in its folder: logs, checkpoints, and the last writes."""
 
-import json
 import logging
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-import torch
-
 from tetherlm.distributed.devices import describe_device
 from tetherlm.errors import RewardError
 from tetherlm.memory import gauges
-from tetherlm.models.io.saving import SideFiles, save_model
 from tetherlm.report import write_report
-from tetherlm.runs.checkpoints import SIDE_FILES, START
+from tetherlm.runs.changes import changed_values
 from tetherlm.runs.folder import Checkpoint
+from tetherlm.runs.result import RunResult
 from tetherlm.runs.trackers import Trackers
+from tetherlm.trainer.saving import checkpoint_writer, model_writer, side_files
 from tetherlm.training import best
-from tetherlm.training.job import Evaluated, Row, Step
-from tetherlm.training.learner import Learner
-from tetherlm.training.result import RunResult
+from tetherlm.training.job import EvalResult, Job, Row, StepResult
 from tetherlm.training.run import Run, versions
 
 log = logging.getLogger(__name__)
@@ -32,19 +28,6 @@ _SECONDS_BETWEEN_SAVES = 300
 # A report reads the whole log, which would soon cost more than frequent checkpoints do.
 _SECONDS_BETWEEN_REPORTS = 30
 _DECIDE_THE_REWARD = ("reward_fingerprint", "tools_fingerprint")
-
-
-class Recording(NamedTuple):
-    """What to write, and when. `settings` are as run.json shows them."""
-
-    settings: Mapping[str, object]
-    files: SideFiles
-    start: Mapping[str, object]
-    save_dtype: torch.dtype
-    save_steps: int | None
-    kept_checkpoints: int
-    keeps_best: bool
-    report_to: Sequence[str] | None
 
 
 class _State(NamedTuple):
@@ -63,25 +46,31 @@ class _State(NamedTuple):
 
 
 class Recorder:
-    """Making one loads the newest checkpoint, and puts the folder back as it was then."""
+    """Nothing in the folder changes until `start`."""
 
-    def __init__(self, run: Run, learner: Learner, recording: Recording) -> None:
-        self._run, self._learner, self._recording, self._folder = run, learner, recording, run.folder
+    def __init__(self, run: Run, job: Job) -> None:
+        self._run, self._world, self._folder, self._settings = run, run.world, run.folder, run.settings
+        self._trainer, self._total_steps = job.trainer, job.schedule.total_steps
+        self._side_files = side_files(job.trainer)
         self.done, self._state, self._finished = 0, _State({}, None, {}), False
-        checkpoint = run.world.gather(lambda: None if run.world.rank else run.folder.latest_checkpoint())[0]
+
+    def start(self) -> None:
+        """Loads the newest checkpoint into the trainer, and puts the folder back as it was then."""
+        run, world, folder = self._run, self._world, self._folder
+        checkpoint = world.gather(lambda: None if world.rank else folder.latest_checkpoint())[0]
         if checkpoint:
-            run.refuse_fewer_steps(checkpoint.step, learner.schedule.total_steps)
+            run.refuse_fewer_steps(checkpoint.step, self._total_steps)
             # Machines may mount the folder at different paths.
-            files = run.folder.path.joinpath(*checkpoint.path.parts[-2:])
-            run.everywhere(partial(learner.optimizer.load, files, checkpoint.step))
+            files = folder.path.joinpath(*checkpoint.path.parts[-2:])
+            world.everywhere(partial(self._trainer.optimizer.load, files, checkpoint.step))
             self.done, self._state = checkpoint.step, _State.from_stored(checkpoint.state)
-            log.info("Resuming after step %d of %d.", self.done, learner.schedule.total_steps)
-        run.require_same_in_all_processes()
-        stored = (run.folder.record or {}).get("identity", run.identity)
+            log.info("Resuming after step %d of %d.", self.done, self._total_steps)
+        world.require_same(run.identity)
+        changed = changed_values((folder.record or {}).get("identity", run.identity), run.identity)
         # Figures from before a reward was repaired cannot be compared with later ones.
-        is_comparable = all(stored.get(name) == run.identity.get(name) for name in _DECIDE_THE_REWARD)
-        run.everywhere(partial(self._start, checkpoint))
-        self._best = run.world.gather(lambda: best.stored_best(run.folder.path) if is_comparable else None)[0]
+        is_comparable = changed.keys().isdisjoint(_DECIDE_THE_REWARD)
+        world.everywhere(partial(self._start, checkpoint))
+        self._best = world.gather(lambda: best.stored_best(folder.path) if is_comparable else None)[0]
         self._saved_step, self._saved_state = self.done, self._state
         self._saved_at, self._reported_at = time.monotonic(), -math.inf
 
@@ -102,16 +91,16 @@ class Recorder:
     def is_evaluated(self) -> bool:
         return self._state.result.get("after", {}).get("step") == self.done
 
-    def note_step(self, step: Step) -> None:
+    def note_step(self, step: StepResult) -> None:
         self.done += 1
         unlogged = {"metrics": {"step": self.done, **step.metrics}, "samples": step.samples}
         self._state = _State(step.state, unlogged, self._state.result)
 
-    def log(self, evaluated: Evaluated) -> None:
+    def log(self, evaluated: EvalResult) -> None:
         """Writes the evaluation, and with it the step that was noted, if there is one."""
         folder, (job_state, unlogged, result) = self._folder, self._state
         row = {"step": self.done, **evaluated.row}
-        if evaluated.row and self._recording.keeps_best and best.is_better(row, self._best):
+        if evaluated.row and self._settings.eval_steps and best.is_better(row, self._best):
             self._save_model("best", partial(best.store_evaluation, row=row))
             self._best = row
         if unlogged:
@@ -123,18 +112,18 @@ class Recorder:
             result = result | {"after" if self.done else "before": row}
             folder.append("evals", [row])
         self._state = _State(job_state, None, result)
-        self._run.everywhere(folder.commit_step)
+        self._world.everywhere(folder.commit_step)
         if unlogged:
             self._trackers.log(self.metrics)
 
     def save_is_due(self) -> bool:
-        if every := self._recording.save_steps:
+        if every := self._settings.save_steps:
             return self.done % every == 0
         return time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES
 
     def save(self) -> None:
         self._save_checkpoint()
-        self._run.everywhere(self._update)
+        self._world.everywhere(self._update)
         if time.monotonic() - self._reported_at > _SECONDS_BETWEEN_REPORTS:
             self._write_report()
             self._reported_at = time.monotonic()
@@ -143,7 +132,7 @@ class Recorder:
         self._save_checkpoint()  # So that a later command can raise max_steps.
         self._save_model("model")
         result = self._state.result | ({"best": self._best} if self._best else {})
-        self._run.everywhere(partial(self._end, status="finished", result=result))
+        self._world.everywhere(partial(self._end, status="finished", result=result))
         self._finished = True
         return RunResult(self._folder.path, **result)
 
@@ -152,9 +141,9 @@ class Recorder:
         if self._finished:
             return "The run had finished, and its model is saved."
         writes: list[Callable[[], None]] = [partial(self._end, status="stopped")]
-        if self._run.world.in_step_after(error):
+        if self._world.in_step_after(error):
             # They wait for the last write together, since torchrun ends the job when one process exits.
-            writes = [self._save_checkpoint, partial(self._run.everywhere, writes[0])]
+            writes = [self._save_checkpoint, partial(self._world.everywhere, writes[0])]
         for write in writes:
             try:
                 write()
@@ -164,7 +153,7 @@ class Recorder:
         return self._how_to_go_on(error)
 
     def _how_to_go_on(self, error: BaseException) -> str:
-        command = "The same command" + ", without --overwrite," * self._run.overwrites
+        command = "The same command" + ", without --overwrite," * self._settings.overwrite
         advice = (
             f"The run is saved up to step {self._saved_step}. {command} goes on from there."
             if self._saved_step
@@ -175,57 +164,43 @@ class Recorder:
         return advice
 
     def _save_checkpoint(self) -> None:
-        optimizer = self._learner.optimizer
         # An update that failed part of the way leaves weights that belong to no step.
-        if self.done and self._state is not self._saved_state and optimizer.steps == self.done:
-            write = partial(self._write_checkpoint, optimizer.writer(self._folder.staging))
-            state, kept = self._state.stored(), self._recording.kept_checkpoints
-            self._run.everywhere(partial(self._folder.save_checkpoint, self.done, state, write, kept))
+        if self.done and self._state is not self._saved_state and self._trainer.optimizer.steps == self.done:
+            write = checkpoint_writer(self._trainer, self._side_files, self._folder.staging)
+            state, kept = self._state.stored(), self._settings.save_total_limit
+            self._world.everywhere(partial(self._folder.save_checkpoint, self.done, state, write, kept))
             self._saved_step, self._saved_state, self._saved_at = self.done, self._state, time.monotonic()
-
-    def _write_checkpoint(self, write_state: Callable[[Path], None], folder: Path) -> None:
-        write_state(folder)
-        (folder / START).write_text(json.dumps(self._recording.start, indent=2))
-        (folder / SIDE_FILES).mkdir()
-        self._learner.model.stock.config.to_json_file(folder / SIDE_FILES / "config.json")
-        self._recording.files.write(folder / SIDE_FILES)
 
     def _save_model(
         self, name: Literal["model", "best"], add: Callable[[Path], None] = lambda _: None
     ) -> None:
-        files, dtype = self._recording.files, self._recording.save_dtype
-        module, masters = self._learner.model.to_save(files, self._learner.optimizer.masters)
+        write_model = model_writer(self._trainer, self._side_files)
 
         def write(folder: Path) -> None:
-            save_model(folder, module, files, dtype, masters)
+            write_model(folder)
             add(folder)
 
-        self._run.everywhere(partial(self._folder.save_model, write, name))
+        self._world.everywhere(partial(self._folder.save_model, write, name))
 
     def _start(self, checkpoint: Checkpoint | None) -> None:
-        run, learner, recording = self._run, self._learner, self._recording
-        device = describe_device(learner.model.device) + f", {run.world.size} processes" * (
-            run.world.size > 1
-        )
-        precision = str(learner.model.dtype).removeprefix("torch.")
-        log.info("%s; %s; memory planned: %s.", device, precision, learner.planner.brief())
-        facts = {
-            "settings": recording.settings,
-            "identity": run.identity,
-            "started": run.started.isoformat(),
-            "versions": versions(),
-            "device": device,
-        }
+        run, trainer, processes = self._run, self._trainer, self._world.size
+        device = describe_device(self._world.device) + f", {processes} processes" * (processes > 1)
+        precision = str(trainer.model.dtype).removeprefix("torch.")
+        log.info("%s; %s; memory planned: %s.", device, precision, trainer.planner.brief())
         self._folder.start(
             checkpoint,
             status="running",
-            total_steps=learner.schedule.total_steps,
+            total_steps=self._total_steps,
             result=None,
-            **facts,
+            settings=run.described_settings,
+            identity=run.identity,
+            started=run.started.isoformat(),
+            versions=versions(),
+            device=device,
             **self._measured(),
         )
         first_step = self.done + (not self.has_unlogged_step)
-        trackers = Trackers(recording.report_to, self._folder, recording.settings, first_step)
+        trackers = Trackers(self._settings.report_to, self._folder, run.described_settings, first_step)
         self._trackers = run.stack.enter_context(closing(trackers))
 
     def _end(self, **fields: object) -> None:
@@ -244,11 +219,11 @@ class Recorder:
         self._folder.update(**fields, **self._measured())
 
     def _measured(self) -> Row:
-        learner = self._learner
-        peak = max(gauges.peak(learner.model.device), (self._folder.record or {}).get("peak_memory", 0))
+        trainer = self._trainer
+        peak = max(gauges.peak(trainer.model.device), (self._folder.record or {}).get("peak_memory", 0))
         return {
-            "path": str(learner.model.route),
-            "plan": learner.planner.record(),
+            "path": str(trainer.model.route),
+            "plan": trainer.planner.record(),
             "peak_memory": peak,
             "warnings": self._run.warnings,
         }

@@ -1,21 +1,24 @@
-"""What a training job does around its steps: join the other processes, and open the folder."""
+"""A job's run: its processes, its folder, and what must stay the same when it resumes."""
 
 import logging
 import platform
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from datetime import datetime
 from importlib.metadata import version
 from typing import Literal
 
-import torch
-
 import tetherlm
 from tetherlm.distributed.world import World, join_world
 from tetherlm.errors import InputError
+from tetherlm.models.io.source import ModelSource
 from tetherlm.progress import Progress, no_progress
 from tetherlm.runs.folder import RunFolder
-from tetherlm.training.result import RunResult
+from tetherlm.runs.result import DryRun, RunResult
+from tetherlm.settings import RunOptions
+from tetherlm.trainer.loading import ModelSpec
+from tetherlm.trainer.trainer import Trainer
+from tetherlm.training.identity import described, fixed_on_resume, refuse_to_replace, refuse_to_replace_inputs
 
 log = logging.getLogger(__name__)
 
@@ -28,45 +31,48 @@ class Run:
     """`identity` is what may not change on resume. `stack` closes what a job opens, when the run ends."""
 
     def __init__(
-        self, world: World, folder: RunFolder, overwrites: bool, stack: ExitStack, progress: Progress
+        self, world: World, folder: RunFolder, settings: RunOptions, stack: ExitStack, progress: Progress
     ) -> None:
-        self.world, self.folder, self.overwrites, self.stack = world, folder, overwrites, stack
+        self.world, self.folder, self.settings, self.stack = world, folder, settings, stack
         self.progress = progress if world.rank == 0 else no_progress
-        # That release loaded and adapted a few kinds of model otherwise, and its checkpoints need the same.
-        stored = (folder.record or {}).get("identity")
-        self.began_in_first_release: bool = stored is not None and stored.get("first_release", True)
-        self.identity: dict[str, object] = {"first_release": self.began_in_first_release}
-        first = world.gather(
-            lambda: (folder.record or {}).get("started") or datetime.now().isoformat(timespec="seconds")
-        )
+        self._stored = stored = folder.record or {}
+        self.identity = {"causal_class": stored.get("identity", {}).get("causal_class", False)}
+        self.described_settings: dict[str, object] = {}
+        first = world.gather(lambda: stored.get("started") or datetime.now().isoformat(timespec="seconds"))
         # A chat template that prints the date gets this one, so that the prompts stay the same.
         self.started = datetime.fromisoformat(first[0])
-        self.warnings: list[str] = list((folder.record or {}).get("warnings", []))
+        self.warnings: list[str] = list(stored.get("warnings", []))
         stack.enter_context(_collecting_warnings(self.warnings))
+
+    def require_settings(self, resolved: RunOptions, **labels: object) -> None:
+        """Refuses settings that differ from the stored run's. `labels` stand for Python objects."""
+        given, self.settings = self.settings, resolved
+        self.described_settings = {name: described(name, value) for name, value in resolved} | labels
+        fixed = {name: self.described_settings[name] for name in fixed_on_resume(resolved)}
+        # A run from before a setting existed has that setting's default, however it is resolved now.
+        defaults = {name: type(resolved).model_fields[name].default for name in fixed}
+        defaults |= {name: fixed[name] for name in fixed if getattr(given, name) == defaults[name]}
+        self.identity |= fixed
+        self.folder.refuse_changes(fixed, defaults)
 
     def require_same(self, accepted: Collection[str] = (), **identity: object) -> None:
         """Refuses what differs from the stored run's, unless its change is `accepted`."""
         self.identity |= identity
         self.folder.refuse_changes({name: value for name, value in identity.items() if name not in accepted})
 
-    def require_same_or_default(self, identity: Mapping[str, object], defaults: Mapping[str, object]) -> None:
-        """`defaults` stand for what the stored run did not record."""
-        self.identity |= identity
-        self.folder.refuse_changes(identity, defaults)
-
-    def require_same_where_stored(self, identity: Mapping[str, object]) -> None:
-        """For what an earlier release did not record."""
-        self.require_same_or_default(identity, identity if self.began_in_first_release else {})
-
-    def require_same_in_all_processes(self) -> None:
-        """A script can give each process its own data, or a model with its own random weights."""
-        first, *others = self.world.gather(lambda: self.identity)
-        if differing := [name for name in first if any(other.get(name) != first[name] for other in others)]:
-            names = ", ".join(name.removesuffix("_fingerprint") for name in differing)
-            raise InputError(
-                f"The processes of this job differ in: {names}. Give each the same settings, model and whole "
-                "data set; tetherlm shares out the work."
-            )
+    def open_trainer(self, spec: ModelSpec) -> Trainer:
+        """With the starting model. It is refused if the stored run started from another."""
+        if spec.reference:
+            refuse_to_replace(self.settings, spec.reference.folders, "its reference")
+        self.progress("Loading the model")
+        spec = spec._replace(
+            in_place=not self.settings.dry_run,
+            causal_class=self.identity["causal_class"],
+            stored_plan=self._stored.get("plan"),
+        )
+        trainer = self.stack.enter_context(Trainer.for_job(spec, self.settings))
+        self.require_same((), **trainer.identity)
+        return trainer
 
     def earlier_result(self, total_steps: int) -> RunResult | None:
         """The result, if this run has finished already."""
@@ -87,29 +93,32 @@ class Run:
                 "now asked for. Raise --max-steps, or start again with --overwrite."
             )
 
-    def everywhere(self, work: Callable[[], object]) -> None:
-        """Does `work`, such as a write that only the first process makes, so that a failure stops them all.
 
-        A signal waits until it is done.
-        """
-        self.world.gather(lambda: work() and None, interruptible=False)
+def dry_run(trainer: Trainer, total_steps: int, data: dict[str, str], shown: dict[str, str]) -> DryRun:
+    plan = {"Steps": f"{total_steps:,}", "Path": str(trainer.model.route), "Memory": str(trainer.planner)}
+    return DryRun(data | plan | shown)
 
 
 @contextmanager
 def open_run(
-    kind: Kind, output_dir: str, device: str, overwrite: bool, read_only: bool, progress: Progress
+    kind: Kind, settings: RunOptions, source: ModelSource | None, progress: Progress
 ) -> Iterator[Run]:
-    with ExitStack() as stack, torch.enable_grad():
-        world, folders = stack.enter_context(join_world(device)), []
-
-        def open_folder() -> None:
-            folder = RunFolder(output_dir, kind, overwrite=overwrite, read_only=read_only or world.rank > 0)
-            folders.append(stack.enter_context(closing(folder)))
-
-        world.gather(open_folder)
-        if len(set(world.gather(lambda: (folders[0].record or {}).get("id")))) > 1:
-            raise InputError(f"{output_dir} differs between machines. Put it on a disk that all share.")
-        yield Run(world, folders[0], overwrite, stack, progress)
+    """`source` is the starting model, unless that is new."""
+    refuse_to_replace_inputs(settings)
+    refuse_to_replace(settings, source.folders if source else (), "the model that it starts from")
+    with ExitStack() as stack:
+        world = stack.enter_context(join_world(settings.device))
+        read_only = settings.dry_run or world.rank > 0
+        folder = world.own(
+            lambda: stack.enter_context(
+                RunFolder(settings.output_dir, kind, overwrite=settings.overwrite, read_only=read_only)
+            )
+        )
+        if len(set(world.gather(lambda: (folder.record or {}).get("id")))) > 1:
+            raise InputError(
+                f"{settings.output_dir} differs between machines. Put it on a disk that all share."
+            )
+        yield Run(world, folder, settings, stack, progress)
 
 
 def versions() -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 import copy
 import tempfile
-from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
@@ -10,10 +10,12 @@ import torch
 
 from tests.tiny import tiny_model, tiny_tokenizer
 from tests.tuning import logged, tune
-from tetherlm.episodes.groups import PlayedEpisode
-from tetherlm.episodes.runner import EpisodeRunner, Played
+from tetherlm.chat.format import ChatPrompt
+from tetherlm.episodes.runner import EpisodeRunner
+from tetherlm.episodes.trajectory import Trajectory
 from tetherlm.memory.planner import Planner
 from tetherlm.ops.episode import Episode
+from tetherlm.trainer.optimizer import Optimizer
 
 TOKENIZER = tiny_tokenizer()
 
@@ -61,29 +63,28 @@ def model_with(logps):
 
 def run_on(given, reference, *policies, plan=None, **options):
     """The outcome of the last step of a run that starts as `reference` and is then each of `policies`."""
-    model, gradient = copy.deepcopy(reference), {}
+    model, gradient, step = copy.deepcopy(reference), {}, Optimizer.step
     size = len(given.completions) // len(given.prompts)
 
-    @contextmanager
-    def playing(player, prompts, round):
-        groups = [given.rows()[prompt.row * size : (prompt.row + 1) * size] for prompt in prompts]
-        played = [
-            PlayedEpisode(
-                Episode.of(*row, given.mask),
-                (0.0,) * sum(given.mask or [1] * len(row[1])),
-                row[1][-1] in round.sampling.end_ids,
-                "",
-            )
-            for group in groups
-            for row in group
+    def sample(runner, prompts, options, environments):
+        rows = [
+            row for prompt in prompts for row in given.rows()[prompt.row * size : (prompt.row + 1) * size]
         ]
-        yield Played(played, [""] * len(played))
+        return [conversation(*row, options.params.end_ids) for row in rows], 0.0
+
+    def conversation(prompt, completion, end_ids):
+        episode = Episode(prompt, completion, given.mask, (0.0,) * sum(given.mask or [1] * len(completion)))
+        trajectory = Trajectory([episode], "", finished=completion[-1] in end_ids)
+        return SimpleNamespace(prompt=ChatPrompt("", ""), trajectory=lambda: trajectory)
+
+    def note_gradient(optimizer, learning_rate):
+        gradient.update({name: weight.grad.clone() for name, weight in model.named_parameters()})
+        step(optimizer, learning_rate)
 
     def reward(number):
         return [given.rewards[group * size + index % size] for index, group in enumerate(number)]
 
     def after_step(metrics):
-        gradient.update({name: weight.grad.clone() for name, weight in model.named_parameters()})
         if metrics["step"] <= len(policies):
             model.load_state_dict(policies[metrics["step"] - 1].state_dict())
 
@@ -99,7 +100,8 @@ def run_on(given, reference, *policies, plan=None, **options):
     }
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch.object(EpisodeRunner, "playing", playing),
+        mock.patch.object(EpisodeRunner, "_sample", sample),
+        mock.patch.object(Optimizer, "step", note_gradient),
         mock.patch.object(Planner, "within", lambda memory, _, work: work(plan or memory.plan)),
     ):
         tune(model, folder, tokenizer=TOKENIZER, reward=reward, callback=after_step, **settings | options)

@@ -8,11 +8,11 @@ import pytest
 from tests import enumerable
 from tests.tiny import save_tiny
 from tests.tuning import logged, tune
-from tetherlm.jobs.grpo.beta import Beta
+from tetherlm.jobs.grpo.beta import AdaptiveBeta
 
 
 def betas(estimates, target=1.0, start=0.1):
-    beta, values = Beta(start), [start]
+    beta, values = AdaptiveBeta(start), [start]
     for estimate in estimates:
         beta = beta.adapted(estimate, target, start)
         values.append(beta.value)
@@ -37,7 +37,7 @@ def test_it_stays_within_100_times_of_its_start(estimate, bound):
 @pytest.mark.parametrize("start", [0.01, 1.0])
 def test_it_holds_the_true_kl_at_the_target_although_many_estimates_are_negative(start):
     """The KL here drifts toward 0.1 / beta, and is measured with noise of twice the target."""
-    noise, beta, kl, history = random.Random(0), Beta(start), 0.0, []
+    noise, beta, kl, history = random.Random(0), AdaptiveBeta(start), 0.0, []
     for _ in range(3000):
         kl += 0.1 * (0.1 / beta.value - kl)
         history.append((kl, kl + noise.gauss(0, 2)))
@@ -50,8 +50,8 @@ def test_it_holds_the_true_kl_at_the_target_although_many_estimates_are_negative
 
 @pytest.mark.parametrize("balance", [0.01, 0.05])
 def test_a_slow_start_does_not_end_in_a_large_overshoot(balance):
-    """As under Adam, the policy moves at a steady pace, toward a KL of 1 if beta is `balance`."""
-    noise, beta, distance, kls = random.Random(0), Beta(0.05), 0.0, []
+    """As under AdamOptions, the policy moves at a steady pace, toward a KL of 1 if beta is `balance`."""
+    noise, beta, distance, kls = random.Random(0), AdaptiveBeta(0.05), 0.0, []
     for _ in range(900):
         pull = 1 - distance * beta.value / balance
         distance += 0.01 * pull / math.hypot(pull, 0.3)

@@ -186,7 +186,7 @@ def test_a_reused_rollout_is_clipped_against_the_policy_that_sampled_it(high, pl
     assert_same_gradient(outcome.gradient, gradient_of(loss, later))
 
 
-def test_at_beta_0_episodes_with_no_advantage_get_no_backward_pass():
+def test_at_beta_0_groups_with_no_advantage_get_no_backward_pass():
     given, score, trained = (
         UNEQUAL._replace(rewards=[0.0, 1.0, 2.0, 1.0] + [3.0] * 4),
         LanguageModel.score,
@@ -199,7 +199,7 @@ def test_at_beta_0_episodes_with_no_advantage_get_no_backward_pass():
 
     with mock.patch.object(LanguageModel, "score", noting):
         outcome = run_on(given, tiny_model(), beta=0)
-    assert sorted(list(one.completion_ids) for one in trained) == [given.completions[0], given.completions[2]]
+    assert sorted(list(one.completion_ids) for one in trained) == sorted(given.completions[:4])
     assert_same_gradient(
         outcome.gradient, policy_gradient(tiny_model(), given, [-1, 0, 1, 0, 0, 0, 0, 0], 8 * 5)
     )

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.tiny import END, save_tiny, stock_logps, tiny_model, tiny_tokenizer
 from tests.tuning import PROMPTS, digit_share, logged, tune
-from tetherlm.jobs.grpo.metrics import Health
+from tetherlm.jobs.grpo.metrics import MetricWarnings
 
 TEMPERATURE, BETA = 0.8, 0.2
 OPTIONS = {
@@ -139,7 +139,7 @@ def test_a_run_whose_completions_are_cut_off_says_so_once(model, tmp_path):
     [([1] * 9, [5]), ([1, 1], [2]), ([1, 1, 1, 0, 1, 1, 1], []), ([0, 0, 1, 1, 1, 1, 1, 1], [7])],
 )
 def test_a_warning_needs_five_bad_steps_or_a_whole_short_run(caplog, shares, warned_at):
-    health, steps = Health(torch.float32), []
+    health, steps = MetricWarnings(torch.float32), []
     for step, share in enumerate(shares, 1):
         caplog.clear()
         with caplog.at_level(logging.WARNING):
@@ -155,5 +155,7 @@ def test_a_warning_needs_five_bad_steps_or_a_whole_short_run(caplog, shares, war
     [(torch.float32, 2e-5, False), (torch.float32, 0.02, True), (torch.bfloat16, 0.02, False)],
 )
 def test_a_sampler_gap_far_above_rounding_gets_a_warning(caplog, dtype, gap, warns):
-    Health(dtype).observe({"no_signal_share": 0, "truncated_share": 0, "sampler_gap": gap}, last_step=True)
+    MetricWarnings(dtype).observe(
+        {"no_signal_share": 0, "truncated_share": 0, "sampler_gap": gap}, last_step=True
+    )
     assert ("by 0.02 a token (sampler_gap)" in caplog.text) == warns == bool(caplog.records)

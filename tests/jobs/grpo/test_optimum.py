@@ -1,27 +1,16 @@
 """Against exact enumeration: the expected gradient, and where the whole trainer ends."""
 
 from itertools import combinations
-from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
 from tests import enumerable
 from tests.enumerable import BETA, COMPLETIONS, LENGTH, PROMPT
-from tests.jobs.grpo.given_rollout import flat, gradient_of, nearby
-from tests.models.comparing import routed
+from tests.jobs.grpo.given_rollout import Given, flat, gradient_of, nearby, run_on
 from tests.tuning import logged
-from tetherlm.distributed.world import World
-from tetherlm.episodes.groups import EpisodeReward, Group, PlayedEpisode
-from tetherlm.jobs.grpo.batch import Rollout
-from tetherlm.jobs.grpo.loss import GrpoLoss
-from tetherlm.jobs.grpo.weighting import weigh
-from tetherlm.memory.plan import Plan
-from tetherlm.ops.episode import Episode
-from tetherlm.ops.loss import Objective
-from tetherlm.settings import GrpoSettings
-from tetherlm.trainer.optimizer import Adam, Optimizer, Schedule
-from tetherlm.training.learner import Learner
+from tetherlm.jobs.grpo.step import GrpoJob
 
 TASK_REWARDS = enumerable.reward(COMPLETIONS)
 
@@ -30,32 +19,18 @@ def expected_gradient(kl, policy, reference, rewards):
     """The trainer's gradient for every possible group of two, each weighted by its probability."""
     chances = enumerable.log_probabilities(policy).exp().tolist()
     pairs = [*combinations(range(len(COMPLETIONS)), 2), *((row, row) for row in range(len(COMPLETIONS)))]
-    groups = [
-        Group(
-            0,
-            "",
-            tuple(PlayedEpisode(Episode.of(PROMPT, COMPLETIONS[row]), (), True, "") for row in pair),
-            tuple(EpisodeReward(rewards[row], {}, {}) for row in pair),
-        )
-        for pair in pairs
-    ]
-    required = {"model": "", "prompts": "", "reward": "", "output_dir": "unused"}
-    weightings = weigh(groups, GrpoSettings(num_generations=2, max_completion_length=LENGTH, **required))
-    shares = [
-        len(pairs) * chances[pair[0]] * chances[pair[1]] * len(set(pair)) for pair in pairs for _ in pair
-    ]
-    rollout = Rollout(
-        groups,
-        [one._replace(weight=one.weight * share) for one, share in zip(weightings, shares, strict=True)],
-    )
-    model, world = routed(policy), World(policy.device)
-    optimizer = Optimizer(dict(policy.named_parameters()), dict(policy.named_parameters()), world, Adam(0.0))
-    planner = SimpleNamespace(within=lambda _, work: work(Plan(2, 300, 300, 300, 2**20)))
-    loss = GrpoLoss(rollout, Objective(kl, BETA), model, routed(reference), 1.0)
-    Learner(model, optimizer, Schedule(0.0, "constant", 0, 1), planner, world).step(
-        rollout.episodes, rollout.members, loss
-    )
-    return flat({name: weight.grad for name, weight in policy.named_parameters()})
+    shares = [len(pairs) * chances[first] * chances[second] * len({first, second}) for first, second in pairs]
+    rows, weigh = [row for pair in pairs for row in pair], GrpoJob._weigh
+
+    def by_probability(job, groups):
+        weigh(job, groups)
+        for group in groups:
+            for trajectory in group.trajectories:
+                trajectory.weight *= shares[group.row]
+
+    given = Given([PROMPT] * len(pairs), [COMPLETIONS[row] for row in rows], [rewards[row] for row in rows])
+    with mock.patch.object(GrpoJob, "_weigh", by_probability):
+        return flat(run_on(given, reference, policy, kl=kl, beta=BETA).gradient)
 
 
 def gradients(kl, rewards):

@@ -25,7 +25,7 @@ from tetherlm.models.forward.route import Route
 from tetherlm.ops import linear
 from tetherlm.ops.episode import Episode
 from tetherlm.ops.native import backend, library, pointwise
-from tetherlm.trainer.optimizer import Adam, Optimizer
+from tetherlm.trainer.optimizer import AdamOptions, Optimizer
 
 needs_a_compiler = pytest.mark.skipif(not shutil.which("cc"), reason="no C compiler")
 
@@ -72,7 +72,9 @@ def test_gradients_added_in_place_equal_autograds(keeps_logits, prefers_onednn, 
     )
     weights = dict(model.module.named_parameters())
     expected = torch.autograd.grad(2 * expected_logps(model.module, episodes).mean(), list(weights.values()))
-    with closing(Optimizer(dict(model.module.named_parameters()), weights, World(model.device), Adam())):
+    with closing(
+        Optimizer(dict(model.module.named_parameters()), weights, World(model.device), AdamOptions())
+    ):
         for _ in range(2):
             model.score(episodes, 1.0, 1, keeps_logits=keeps_logits).logps.mean().backward()
         for weight, wanted in zip(weights.values(), expected, strict=True):
@@ -84,7 +86,7 @@ def test_a_run_with_no_compiler_says_so_and_ends_the_same(tmp_path, monkeypatch,
     model = save_tiny(tmp_path / "model", **WIDE)
     tune(model, tmp_path / "kernels", max_steps=2, learning_rate=1e-5)
     monkeypatch.setenv("CC", "no-such-compiler")
-    monkeypatch.setattr("tetherlm.jobs.opening.library", library.library.__wrapped__)
+    monkeypatch.setattr("tetherlm.trainer.loading.library", library.library.__wrapped__)
     tune(model, tmp_path / "none", max_steps=2, learning_rate=1e-5)
     assert capsys.readouterr().err.count("With a C compiler") == 1
     with_kernels, without = (record(tmp_path / name) for name in ("kernels", "none"))

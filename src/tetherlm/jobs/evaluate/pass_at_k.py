@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
 
-from tetherlm.episodes.groups import EpisodeReward
+from tetherlm.episodes.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
 
@@ -25,13 +25,13 @@ class PassAtK:
         # Which value passes is known only at the end, so groups are counted by their scores.
         self._groups: Counter[tuple[float, ...]] = Counter()
 
-    def add(self, rewards: Sequence[EpisodeReward]) -> None:
-        name = self._name or next(iter(rewards[0].by_function), "")
-        scores = [score for one in rewards if (score := one.by_function.get(name)) is not None]
+    def add(self, group: Sequence[Trajectory]) -> None:
+        name = self._name or next(iter(group[0].rewards), "")
+        scores = [score for one in group if (score := one.rewards.get(name)) is not None]
         if len(self._values) <= 2:
             self._values.update(scores)
             self._groups[tuple(sorted(scores))] += 1
-            self._size = len(rewards)
+            self._size = len(group)
 
     def chances(self) -> dict[str, float] | None:
         if len(self._values) > 2:

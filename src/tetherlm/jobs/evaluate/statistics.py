@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tetherlm.episodes.groups import Group, PlayedEpisode, exchange_metrics, mean_of
+from tetherlm.episodes.trajectory import Group, Trajectory, mean_of, turn_metrics
 
 _EXAMPLES = 8
 
@@ -58,20 +58,20 @@ class Statistics:
 
     def add(self, groups: list[Group]) -> None:
         for group in groups:
-            played, rewards = group.played, group.rewards
+            trajectories, first = group.trajectories, group.trajectories[0]
             self.prompts += 1
-            self._reward.add(mean_of(one.total for one in rewards))
-            for name in rewards[0].by_function:
-                self._rewards[name].add(mean_of(one.by_function[name] for one in rewards))
-            self._others["completion_length"].add(mean_of(one.episode.sampled_count for one in played))
-            self._others["truncated_share"].add(mean_of(not one.finished for one in played))
-            self._others["unscored_share"].add(mean_of(one.total is None for one in rewards))
-            self._add_exchanges(played)
-            self._within_0_and_1 &= all(one.total in (0, 1, None) for one in rewards)
+            self._reward.add(mean_of(one.reward for one in trajectories))
+            for name in first.rewards:
+                self._rewards[name].add(mean_of(one.rewards[name] for one in trajectories))
+            self._others["completion_length"].add(mean_of(one.sampled_count for one in trajectories))
+            self._others["truncated_share"].add(mean_of(not one.finished for one in trajectories))
+            self._others["unscored_share"].add(mean_of(one.reward is None for one in trajectories))
+            self._add_turns(trajectories)
+            self._within_0_and_1 &= all(one.reward in (0, 1, None) for one in trajectories)
             if len(self.examples) < _EXAMPLES:
-                example = {"row": group.row, "prompt": group.prompt, "completion": played[0].text}
-                turns = {"messages": played[0].exchange.messages} if played[0].exchange else {}
-                self.examples.append({**example, "reward": rewards[0].total, **turns})
+                example = {"row": group.row, "prompt": group.prompt, "completion": first.text}
+                turns = {"messages": first.transcript.messages} if first.transcript else {}
+                self.examples.append({**example, "reward": first.reward, **turns})
 
     def summary(self) -> dict[str, Any]:
         interval = self._reward.interval()
@@ -81,12 +81,12 @@ class Statistics:
         others = {name: mean.value for name, mean in self._others.items()}
         return {"reward": self._reward.value, "interval": interval, "rewards": rewards, **others}
 
-    def _add_exchanges(self, played: Sequence[PlayedEpisode]) -> None:
-        metrics = exchange_metrics(played)
+    def _add_turns(self, trajectories: Sequence[Trajectory]) -> None:
+        metrics = turn_metrics(trajectories)
         for name in ("turns", "tool_calls") if metrics else ():
             self._others[name].add(metrics[name])
         # Each call counts once here, not each prompt.
-        for exchange in filter(None, (one.exchange for one in played)):
+        for transcript in filter(None, (one.transcript for one in trajectories)):
             errors = self._others["tool_error_share"]
-            for call in range(exchange.tool_calls):
-                errors.add(call < exchange.tool_errors)
+            for call in range(transcript.tool_calls):
+                errors.add(call < transcript.tool_errors)

@@ -12,14 +12,14 @@ _LARGEST_ERROR = 3.0
 _RANGE = 100
 
 
-class Beta(NamedTuple):
+class AdaptiveBeta(NamedTuple):
     """`slow_kl` is kept only until the KL first nears the target. Later, looking ahead would add bias."""
 
     value: float
     smoothed_kl: float | None = None
     slow_kl: float | None = None
 
-    def adapted(self, kl: float, target: float, start: float) -> "Beta":
+    def adapted(self, kl: float, target: float, start: float) -> "AdaptiveBeta":
         """Falls by 5% or rises by 16% at most, whatever the estimate, and stays within 100 times of `start`.
 
         Estimates are averaged before the error is clipped, so a negative one counts for what it is.
@@ -33,10 +33,7 @@ class Beta(NamedTuple):
             if smoothed - slow > _LEAST_RISE * abs(slow):
                 error = max(0.0, error)
         value = self.value * math.exp(_GAIN * max(-1.0, error))
-        return Beta(max(start / _RANGE, min(start * _RANGE, value)), smoothed, slow)
-
-    def stored(self) -> list[float | None]:
-        return [self.value, self.smoothed_kl, self.slow_kl]
+        return AdaptiveBeta(max(start / _RANGE, min(start * _RANGE, value)), smoothed, slow)
 
 
 def _blended(mean: float | None, new: float, kept: float) -> float:

@@ -8,8 +8,7 @@ from statistics import fmean
 
 import torch
 
-from tetherlm.episodes.groups import exchange_metrics, mean_of
-from tetherlm.jobs.grpo.batch import Rollout
+from tetherlm.episodes.trajectory import Group, Trajectory, mean_of, trajectories_of, turn_metrics
 from tetherlm.ops.advantages import group_std
 from tetherlm.training.job import Row
 
@@ -37,48 +36,40 @@ _GAP_WARNING = (
 )
 
 
-def rollout_metrics(rollout: Rollout, beta: float) -> Row:
-    played, rewards, scored, size = rollout.played, rollout.rewards, rollout.scored, len(rollout.members[0])
-    tokens, totals = (
-        sum(episode.sampled_count for episode in rollout.episodes),
-        [one.total for one in rewards],
-    )
-    objectives = [
-        None if total is None else total - beta * (one.k1 or 0)
-        for total, one in zip(totals, scored, strict=True)
-    ]
+def rollout_metrics(groups: list[Group], beta: float) -> Row:
+    trajectories, size = trajectories_of(groups), len(groups[0].trajectories)
+    tokens, rewards = sum(one.sampled_count for one in trajectories), [one.reward for one in trajectories]
+    objectives = [None if one.reward is None else one.reward - beta * (one.k1 or 0) for one in trajectories]
     gaps = (
-        abs(ours - its)
-        for sampler, trainer in zip(played, scored, strict=True)
-        for ours, its in zip(trainer.logps, sampler.sampler_logps, strict=True)
+        abs(trainers - samplers)
+        for one in trajectories
+        for trainers, samplers in zip(one.logprobs, one.sampler_logprobs, strict=True)
     )
-    names = rewards[0].by_function
+    names = trajectories[0].rewards
     return {
-        "reward": mean_of(totals),
-        "reward_std": _spread(totals, size),
-        **{f"rewards/{name}": mean_of(one.by_function[name] for one in rewards) for name in names},
-        "kl": mean_of(one.k1 for one in scored),
+        "reward": mean_of(rewards),
+        "reward_std": _spread(rewards, size),
+        **{f"rewards/{name}": mean_of(one.rewards[name] for one in trajectories) for name in names},
+        "kl": mean_of(one.k1 for one in trajectories),
         "beta": beta,
         "objective": mean_of(objectives),
         "objective_spread": _spread(objectives, size),
-        "entropy": sum(one.entropy for one in scored) / tokens,
-        "completion_length": tokens / len(played),
-        "truncated_share": fmean(not one.finished for one in played),
-        "no_signal_share": fmean(
-            not any(all(rollout.weightings[index]) for index in members) for members in rollout.members
-        ),
+        "completion_length": tokens / len(trajectories),
+        "truncated_share": fmean(not one.finished for one in trajectories),
+        "no_signal_share": fmean(not group.has_signal for group in groups),
         "sampler_gap": sum(gaps) / tokens,
-        **exchange_metrics(played),
+        **turn_metrics(trajectories),
     }
 
 
-def sample_rows(rollout: Rollout, step: int, count: int) -> list[Row]:
+def sample_rows(groups: list[Group], step: int, count: int) -> list[Row]:
     """`count` completions (all, for -1), from as many prompts as there are."""
-    indices = [index for one_of_each in zip(*rollout.members, strict=True) for index in one_of_each]
-    return [_sample_row(step, rollout, index) for index in sorted(indices if count < 0 else indices[:count])]
+    places = [(index, place) for place in range(len(groups[0].trajectories)) for index in range(len(groups))]
+    chosen = sorted(places if count < 0 else places[:count])
+    return [_sample_row(step, groups[index], groups[index].trajectories[place]) for index, place in chosen]
 
 
-class Health:
+class MetricWarnings:
     """Gives each warning once, when its measure stays high over the last few steps or a whole short run."""
 
     def __init__(self, dtype: torch.dtype, has_rewards: bool = True) -> None:
@@ -96,26 +87,25 @@ class Health:
                 del self._recent[name]
 
 
-def _sample_row(step: int, rollout: Rollout, index: int) -> Row:
-    group = rollout.groups[index // len(rollout.members[0])]
-    played, reward, scored = rollout.played[index], rollout.rewards[index], rollout.scored[index]
+def _sample_row(step: int, group: Group, trajectory: Trajectory) -> Row:
+    episode = trajectory.episodes[-1]
     row = {
         "step": step,
         "row": group.row,
         "prompt": group.prompt,
-        "prompt_ids": list(played.episode.prompt_ids),
-        "completion": played.text,
-        "completion_ids": list(played.episode.completion_ids),
-        "finished": played.finished,
-        "logprob": sum(scored.logps),
-        "ref_logprob": sum(scored.ref_logps) if scored.ref_logps else None,
-        "reward": reward.total,
-        "rewards": dict(reward.by_function),
-        "advantage": scored.advantage,
+        "prompt_ids": list(episode.prompt_ids),
+        "completion": trajectory.text,
+        "completion_ids": list(episode.completion_ids),
+        "finished": trajectory.finished,
+        "logprob": sum(trajectory.logprobs),
+        "ref_logprob": sum(trajectory.ref_logprobs) if trajectory.ref_logprobs else None,
+        "reward": trajectory.reward,
+        "rewards": trajectory.rewards,
+        "advantage": trajectory.advantage,
     }
-    if played.exchange:
-        row |= {"completion_mask": list(map(int, played.episode.mask)), "messages": played.exchange.messages}
-    return with_logged(row, reward.logged)
+    if trajectory.transcript:
+        row |= {"completion_mask": list(map(int, episode.mask)), "messages": trajectory.transcript.messages}
+    return with_logged(row, trajectory.extras)
 
 
 def with_logged(row: Row, logged: Mapping[str, object], reserved: Iterable[str] = ()) -> Row:

@@ -10,19 +10,21 @@ from tetherlm.corpus.corpus import Corpus
 from tetherlm.corpus.views import held_out_count
 from tetherlm.corpus.windows import Windows
 from tetherlm.errors import InputError
-from tetherlm.jobs.opening import open_for_training
 from tetherlm.jobs.pretrain.defaults import Sizes, resolve
-from tetherlm.jobs.pretrain.job import PretrainJob, joined
 from tetherlm.jobs.pretrain.new_model import NewModel
+from tetherlm.jobs.pretrain.step import PretrainJob, joined
 from tetherlm.jobs.pretrain.texts import open_text
-from tetherlm.jobs.training import checked_settings, make_learner, opened_run, plan_memory, steps_for, train
 from tetherlm.memory.plan import GIVEN_TOKEN_BYTES, Workload
 from tetherlm.ngram import NgramConfig
 from tetherlm.ngram import training as ngram
 from tetherlm.progress import Callback, Progress
-from tetherlm.settings import PretrainSettings
+from tetherlm.runs.result import DryRun, RunResult
+from tetherlm.settings import ChatOptions, PretrainSettings
+from tetherlm.trainer.loading import ModelSpec
 from tetherlm.trainer.resolve_model import model_source
-from tetherlm.training.result import DryRun, RunResult
+from tetherlm.training.loop import train
+from tetherlm.training.run import dry_run, open_run
+from tetherlm.training.schedule import Schedule
 
 log = logging.getLogger(__name__)
 
@@ -43,10 +45,10 @@ def pretrain(
     progress: Progress,
 ) -> RunResult | DryRun:
     model = NewModel.named_by(given, tokenizer) or model_source(given, tokenizer)
-    with opened_run("pretrain", given, None if isinstance(model, NewModel) else model, progress) as run:
+    with open_run("pretrain", given, None if isinstance(model, NewModel) else model, progress) as run:
         corpus = open_text(given, model, run.stack, run.progress)
         settings = resolve(given, model, corpus)
-        described = checked_settings(run, given, settings, model=model.name)
+        run.require_settings(settings, model=model.name)
         if share := corpus.describe()["unknown_share"]:
             level = logging.WARNING if share > 0.05 else logging.INFO
             log.log(level, "%.1f%% of the corpus's tokens are outside the vocabulary.", 100 * share)
@@ -55,43 +57,27 @@ def pretrain(
         source = model.source(corpus, settings) if isinstance(model, NewModel) else model
         is_ngram = isinstance(source.config, NgramConfig)
         windows, held_out = _split(corpus, sizes, settings.held_out, is_ngram)
-        total_steps = steps_for(settings, sizes.epochs, math.ceil(len(windows) / sizes.batch_size))
+        schedule = Schedule.of(settings, sizes.epochs, math.ceil(len(windows) / sizes.batch_size))
 
         workload = _workload(sizes, len(windows), run.world.size, is_ngram, source.vocab_size)
-        trainable = open_for_training(run, source, settings, workload, sizes.context)
-        planner = plan_memory(run, trainable, workload, settings.memory)
+        chat = source.chat_format(ChatOptions(chat="off"))
+        trainer = run.open_trainer(ModelSpec(source, chat, run.world, workload, sizes.context))
         if settings.dry_run:
-            return DryRun(
-                {
-                    "Tokens": f"{len(corpus):,}, in {len(windows):,} training windows",
-                    "Steps": f"{total_steps:,}",
-                    "Path": str(trainable.model.route),
-                    "Memory": str(planner),
-                    "The first window": source.tokenizer.decode(
-                        joined(next(windows.in_order(1)))[0].tolist()
-                    ),
-                }
-            )
-        if earlier := run.earlier_result(total_steps):
-            return earlier
-
-        learner = make_learner(run, trainable, planner, settings, total_steps)
-        eval_steps = settings.eval_steps or max(100, math.ceil(total_steps / 10))
-        # A corpus of short documents has enough starts of its own.
-        adds_starts = is_ngram and corpus.documents * ngram.SHORTEN_EVERY < len(corpus)
+            first = source.tokenizer.decode(joined(next(windows.in_order(1)))[0].tolist())
+            data = {"Tokens": f"{len(corpus):,}, in {len(windows):,} training windows"}
+            return dry_run(trainer, schedule.total_steps, data, {"The first window": first})
         job = PretrainJob(
-            learner,
-            trainable.model,
-            source.tokenizer,
-            source.end_ids(),
-            windows,
-            _sample_of(held_out, is_ngram, source.vocab_size),
-            sizes.batch_size,
-            settings.seed,
-            eval_steps,
-            adds_starts,
+            trainer,
+            schedule,
+            eval_steps=settings.eval_steps or max(100, math.ceil(schedule.total_steps / 10)),
+            windows=windows,
+            held_out=_sample_of(held_out, is_ngram, source.vocab_size),
+            batch_size=sizes.batch_size,
+            seed=settings.seed,
+            # A corpus of short documents has enough starts of its own.
+            adds_starts=is_ngram and corpus.documents * ngram.SHORTEN_EVERY < len(corpus),
         )
-        return train(run, job, source, trainable, settings, described, callback)
+        return train(run, job, callback)
 
 
 def _split(corpus: Corpus, sizes: Sizes, share: float, is_ngram: bool) -> tuple[Windows, Windows]:

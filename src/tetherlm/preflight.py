@@ -1,23 +1,22 @@
-"""Each long job, under the display. Whatever can be checked without torch is checked before importing it."""
+"""Runs a job and shows its progress. What can be checked without torch is checked before importing it."""
 
-import logging
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from tetherlm.corpus import ingest as ingesting
 from tetherlm.corpus.corpus import Corpus, is_store
+from tetherlm.episodes.user_code import UserCode
 from tetherlm.errors import InputError, RunError
-from tetherlm.jobs.output import check_output, opened_output
-from tetherlm.jobs.user_code import UserCode
 from tetherlm.progress import Callback, Progress, display
 from tetherlm.prompts.prompt_set import check_source
 from tetherlm.readers import expand_paths
+from tetherlm.runs.output_file import check_output
+from tetherlm.runs.result import DryRun, RunResult
 from tetherlm.runs.trackers import check_trackers
 from tetherlm.settings import (
     EvalSettings,
@@ -30,9 +29,6 @@ from tetherlm.settings import (
     SftSettings,
 )
 from tetherlm.trainer.runtime import tuned_process
-from tetherlm.training.result import DryRun, RunResult
-
-log = logging.getLogger(__name__)
 
 
 def grpo(
@@ -45,14 +41,15 @@ def grpo(
         _check_reporting(settings, callback)
         code = UserCode.load(settings, settings.advantage_function)
         _require_reward(code, settings.reference)
-        if settings.dynamic_sampling and not code.judge.names:
+        if settings.dynamic_sampling and not code.rewards.names:
             raise InputError(
                 "With no reward every group ties, so dynamic_sampling would replace all. Drop it."
             )
         progress("Starting")
-        from tetherlm.jobs.grpo.start import train_grpo
+        from tetherlm.jobs.grpo.setup import train_grpo
 
-        return train_grpo(settings, code, tokenizer, callback, progress)
+        with closing(code.rewards):
+            return train_grpo(settings, code, tokenizer, callback, progress)
 
 
 def sft(settings: SftSettings, tokenizer: Any = None, callback: Callback | None = None) -> RunResult | DryRun:
@@ -62,7 +59,7 @@ def sft(settings: SftSettings, tokenizer: Any = None, callback: Callback | None 
                 check_source(examples)
         _check_reporting(settings, callback)
         progress("Starting")
-        from tetherlm.jobs.sft.start import train_sft
+        from tetherlm.jobs.sft.setup import train_sft
 
         return train_sft(settings, tokenizer, callback, progress)
 
@@ -86,7 +83,7 @@ def pretrain(
             expand_paths([settings.corpus])
         _check_reporting(settings, callback)
         progress("Starting")
-        from tetherlm.jobs.pretrain.start import pretrain
+        from tetherlm.jobs.pretrain.setup import pretrain
 
         return pretrain(settings, tokenizer, callback, progress)
 
@@ -98,9 +95,10 @@ def evaluate(settings: EvalSettings, tokenizer: Any = None) -> dict[str, Any]:
         code = UserCode.load(settings)
         _require_reward(code, settings.reference)
         progress("Starting")
-        from tetherlm.jobs.evaluate.start import evaluate
+        from tetherlm.jobs.evaluate.setup import evaluate
 
-        return evaluate(settings, code, tokenizer, progress)
+        with closing(code.rewards):
+            return evaluate(settings, code, tokenizer, progress)
 
 
 def generate(settings: GenerateSettings, tokenizer: Any = None) -> list[dict[str, Any]]:
@@ -110,21 +108,9 @@ def generate(settings: GenerateSettings, tokenizer: Any = None) -> list[dict[str
             check_source(settings.prompts)
         check_output(settings, settings.prompts)
         progress("Starting")
-        from tetherlm.jobs.generate.many import generate_many
-        from tetherlm.jobs.generate.one import generate_one
+        from tetherlm.jobs.generate import generate
 
-        if settings.prompts is None:
-            chunks = iter([generate_one(settings, tokenizer, progress)])
-        else:
-            chunks = generate_many(settings, tokenizer, progress)
-        chunks = chain([next(chunks)], chunks)  # So that no file is touched until the checks have passed.
-        if settings.output is None:
-            return list(chain.from_iterable(chunks))
-        with opened_output(settings.output) as write:
-            for rows in chunks:
-                write(rows)
-        log.info("The completions are in %s.", settings.output)
-        return []
+        return generate(settings, tokenizer, progress)
 
 
 def merge(settings: MergeSettings) -> Path:
@@ -144,10 +130,10 @@ def ingest(settings: IngestSettings, **objects: Any) -> Corpus:
 
 
 def _require_reward(code: UserCode, reference: object) -> None:
-    if not code.judge.names and reference is None:
+    if not code.rewards.names and reference is None:
         raise InputError(
             "--reward is required, unless an environment has get_reward() or there is a --reference. "
-            f"Give {EvalSettings.model_fields['reward'].description}"
+            f"{EvalSettings.model_fields['reward'].description}"
         )
 
 

@@ -1,13 +1,16 @@
-"""A model on its device, with our forwards on it and its route settled."""
+"""Loads a model onto its device, and finds the fastest way to run it that is right."""
 
 import logging
+from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from tetherlm.chat.format import ChatFormat
 from tetherlm.distributed.devices import choose_dtype
+from tetherlm.distributed.world import World
 from tetherlm.errors import InputError
 from tetherlm.memory.fixed import Machine
 from tetherlm.memory.forecast import Tuning, fixes_for, forecast, refuse_what_cannot_fit
@@ -25,11 +28,10 @@ from tetherlm.ops.linear import HAS_BFLOAT16
 from tetherlm.ops.native.backend import CPU
 from tetherlm.ops.native.library import CompilerError, library
 from tetherlm.rollout.check import settle_route
-from tetherlm.settings import ModelOptions, RunOptions
+from tetherlm.settings import ModelOptions, TrainingOptions
 from tetherlm.text import first_line
 from tetherlm.trainer.resolve_model import stored_start
 from tetherlm.trainer.runtime import returning_freed_memory
-from tetherlm.training.run import Run
 
 log = logging.getLogger(__name__)
 
@@ -39,65 +41,78 @@ _SMALLEST_FOR_KERNELS = 2**19
 _SMALLEST_FOR_BFLOAT16 = 2**25
 
 
-class Trainable(NamedTuple):
-    """`masters` are the trained weights, by name, and `start` is what a checkpoint says of the others."""
+class ModelSpec(NamedTuple):
+    """What to load, and for which work."""
+
+    source: ModelSource
+    chat: ChatFormat
+    world: World
+    # The largest step that is expected. With `open_ended`, it is only a start, and each call may need more.
+    workload: Workload
+    # The most tokens in any sequence.
+    max_length: int
+    reference: ModelSource | None = None
+    open_ended: bool = False
+    # Compiling does not pay for a few completions.
+    compiles: bool = True
+    # A model that the caller has loaded is trained itself, not a copy of it.
+    in_place: bool = True
+    # These two are as a run that resumes has stored them.
+    causal_class: bool = False
+    stored_plan: Mapping[str, object] | None = None
+
+
+class TrainableModel(NamedTuple):
+    """`masters` are the trained weights in float32, and `start` is what a checkpoint says of the others."""
 
     model: LanguageModel
     masters: dict[str, Tensor]
     start: dict[str, object]
-    shards: bool
+    fingerprint: str
 
 
-def open_for_use(
-    stack: ExitStack,
-    source: ModelSource,
-    options: ModelOptions,
-    device: torch.device,
-    workload: Workload,
-    longest: int,
-    compiling: bool = True,
-) -> LanguageModel:
+def load_frozen(stack: ExitStack, spec: ModelSpec, options: ModelOptions) -> LanguageModel:
+    """A model that only samples and scores. It is refused, before loading, if it cannot fit."""
+    device = spec.world.device
     machine = Machine(device.type, choose_dtype(options.dtype, device))
-    _refuse_from_shapes(source, Tuning(None), workload, machine, device, getattr(options, "memory", None))
+    _refuse_from_shapes(
+        spec.source, Tuning(None), spec.workload, machine, device, getattr(options, "memory", None)
+    )
     with returning_freed_memory():
-        module = load_for_use(source, machine.dtype, device)
-    return routed(stack, module, longest, compiling)
+        module = load_for_use(spec.source, machine.dtype, device)
+    return routed(stack, module, spec.max_length, spec.compiles)
 
 
-def open_for_training(
-    run: Run, source: ModelSource, options: RunOptions, workload: Workload, longest: int
-) -> Trainable:
-    """Refuses to resume another model's run."""
-    run.progress("Loading the model")
-    device, shards = run.world.device, options.shard and run.world.size > 1
+def load_trainable(stack: ExitStack, spec: ModelSpec, options: TrainingOptions) -> TrainableModel:
+    """The same for a model that is trained, with its new adapter if it gets one."""
+    source, world = spec.source, spec.world
+    device, shards = world.device, options.shard and world.size > 1
     if options.shard and not shards:
         log.info("--shard divides the model among the processes that torchrun starts, and there is only one.")
     if shards and isinstance(source.origin, InMemory):
-        log.info("With shard, the loaded model is left as it is. The tuned one is in the run's folder.")
+        log.info("With shard, the loaded model is left as it is. The tuned one is what gets saved.")
     if shards:
-        run.stack.enter_context(returning_freed_memory())
-    machine = Machine(device.type, choose_dtype(options.dtype, device), run.world.size, shards)
+        stack.enter_context(returning_freed_memory())
+    if options.load_in_4bit and not (options.lora_r or source.is_adapter):
+        raise InputError("load_in_4bit (--load-in-4bit) trains only an adapter. Set --lora-r, such as 16.")
+    machine = Machine(device.type, choose_dtype(options.dtype, device), world.size, shards)
     lora = Lora(options.lora_r, options.lora_alpha, options.lora_target_modules, options.seed)
     tuning = Tuning(source.origin.adapter_rank or lora.rank, lora.targets, options.load_in_4bit)
-    if options.load_in_4bit and not (lora.rank or source.is_adapter):
-        raise InputError("load_in_4bit (--load-in-4bit) trains only an adapter. Set --lora-r, such as 16.")
-    run.everywhere(lambda: _refuse_from_shapes(source, tuning, workload, machine, device, options.memory))
-
-    first_release = run.began_in_first_release
-    how = LoadOptions(
-        machine.dtype, device, options.load_in_4bit, False, not (options.dry_run or shards), first_release
+    world.everywhere(
+        lambda: _refuse_from_shapes(source, tuning, spec.workload, machine, device, options.memory)
     )
+
+    in_place = spec.in_place and not shards
+    how = LoadOptions(machine.dtype, device, options.load_in_4bit, False, in_place, spec.causal_class)
     with returning_freed_memory():
         loaded = load_for_training(source, how, lora, shards)
-    # A new model's weights follow from its settings, but differ by rounding between processors.
-    is_new = isinstance(source.origin, RandomInit)
-    run.require_same(model_fingerprint="ngram" if is_new else loaded.fingerprint)
-    run.require_same_where_stored(source.identity())
-    model = routed(run.stack, loaded.module, longest)
+    model = routed(stack, loaded.module, spec.max_length)
     is_large = sum(weight.numel() for weight in loaded.module.parameters()) >= _SMALLEST_FOR_BFLOAT16
     if HAS_BFLOAT16 and is_large and device.type == "cpu" and options.dtype == "auto":
         log.info("This processor multiplies faster in bfloat16. For that, pass --dtype bfloat16.")
-    return Trainable(model, loaded.masters, stored_start(source, loaded.module, lora, how), shards)
+    # A new model's weights follow from its settings, but differ by rounding between processors.
+    fingerprint = "ngram" if isinstance(source.origin, RandomInit) else loaded.fingerprint
+    return TrainableModel(model, loaded.masters, stored_start(source, loaded.module, lora, how), fingerprint)
 
 
 def routed(stack: ExitStack, module: nn.Module, longest: int, compiling: bool = True) -> LanguageModel:

@@ -2,7 +2,6 @@
 
 from contextlib import closing
 from functools import cache
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -16,8 +15,8 @@ from tetherlm.distributed.world import World
 from tetherlm.memory.plan import Plan
 from tetherlm.ops.episode import Episode
 from tetherlm.trainer.micro_batches import micro_batches
-from tetherlm.trainer.optimizer import Adam, Optimizer, Schedule
-from tetherlm.training.learner import Learner
+from tetherlm.trainer.optimizer import AdamOptions, Optimizer
+from tetherlm.trainer.scoring import Scorer
 
 # Few tokens, so that prefixes often meet, also across a prompt's end.
 TOKENS = st.integers(4, 6)
@@ -39,58 +38,42 @@ def model_of(family):
     return routed(tiny_model(family, **HYBRID if family == "qwen3_5_text" else {}))
 
 
-class Weighted:
-    """Each episode's log-probs, times a factor of its own."""
-
-    temperature = 0.8
-
-    def __init__(self, episodes, without_gradient):
-        self._episodes, self._without_gradient, self._logps = episodes, without_gradient, {}
-
-    def begin(self, passes):
-        self._logps = {}
-
-    def has_gradient(self, index):
-        return index not in self._without_gradient
-
-    def __call__(self, batch, scores):
-        counts = [self._episodes[index].sampled_count for index in batch.members]
-        own = dict(zip(batch.members, scores.logps.split(counts), strict=True))
-        self._logps |= own
-        return sum((index - 1.5) * logps.sum() for index, logps in own.items())
-
-    def report(self):
-        return self._logps
+def coupled(index, logprobs):
+    """A loss in which each episode's gradient depends on the others of its group."""
+    return (index - 1.5) * torch.stack([one.sum() for one in logprobs]).logsumexp(0)
 
 
 @pytest.mark.parametrize("family", ["gemma2", "qwen3_5_text", "bloom"])
 @settings(max_examples=20)
-@given(GROUPS, PLANS, st.sets(st.integers(1, 8)))
-def test_log_probs_and_gradients_equal_the_stock_forward(family, groups, plan, without_gradient):
-    model, episodes, members = model_of(family), [], []
-    for prompt, completions in groups:
-        members.append(range(len(episodes), len(episodes) + len(completions)))
-        episodes += [Episode.of(prompt, *zip(*turns, strict=True)) for turns in completions]
-    expected = [expected_logps(model.module, [episode], 0.8) for episode in episodes]
-    loss = sum(
-        (index - 1.5) * logps.sum() for index, logps in enumerate(expected) if index not in without_gradient
+@given(GROUPS, PLANS, st.sets(st.integers(1, 2)))
+def test_log_probs_and_gradients_equal_the_stock_forward(family, drawn, plan, no_grad):
+    model, seen = model_of(family), {}
+    groups = [
+        [Episode(prompt, *zip(*turns, strict=True)) for turns in completions] for prompt, completions in drawn
+    ]
+    expected = [[expected_logps(model.module, [episode], 0.8) for episode in group] for group in groups]
+    losses, weights = [coupled(*pair) for pair in enumerate(expected)], list(model.module.parameters())
+    trained = sum(loss for index, loss in enumerate(losses) if index not in no_grad)
+    theirs = torch.cat(
+        [one.flatten() for one in torch.autograd.grad(trained, weights, materialize_grads=True)]
     )
-    weights, world = dict(model.module.named_parameters()), World(model.device)
-    gradient = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
 
-    planner = SimpleNamespace(within=lambda _, work: work(plan))
-    with closing(Optimizer(dict(model.module.named_parameters()), weights, world, Adam(0.0))) as optimizer:
-        learner = Learner(model, optimizer, Schedule(0.0, "constant", 0, 1), planner, world)
-        with mock.patch.object(model, "hidden", wraps=model.hidden) as hidden:
-            update = learner.step(episodes, members, Weighted(episodes, without_gradient))
-        ours, theirs = (
-            torch.cat([one.flatten() for one in parts])
-            for parts in ([w.grad for w in weights.values()], gradient)
-        )
-    assert (ours - theirs).norm() < 1e-4 * max(1, theirs.norm())
-    assert_close(torch.cat([update.reports[0][index] for index in range(len(episodes))]), torch.cat(expected))
-    if model.route.fast:
-        assert update.computed_tokens == sum(len(call.args[0]) for call in hidden.call_args_list)
+    def noting(index, logprobs):
+        seen[index] = torch.cat(logprobs)
+        return coupled(index, logprobs)
+
+    named = dict(model.module.named_parameters())
+    with closing(Optimizer(named, dict(named), World(model.device), AdamOptions(0.0))) as optimizer:
+        totals = Scorer(model, None, groups, 0.8, plan).backward(noting, no_grad)
+        assert (optimizer.gradient - theirs).norm() < 1e-4 * max(1, theirs.norm())
+    assert totals.loss == pytest.approx(sum(losses).item(), abs=1e-3)
+    with mock.patch.object(model, "hidden", wraps=model.hidden) as hidden:
+        scored = Scorer(model, None, groups, 0.8, plan).logprobs(model)
+    for index, group in enumerate(expected):
+        assert_close(seen[index], torch.cat(group))
+        assert_close(torch.cat(scored[index]), torch.cat(group))
+    if model.route.fast and not no_grad:
+        assert totals.computed_tokens == sum(len(call.args[0]) for call in hidden.call_args_list)
 
 
 @given(GROUPS, PLANS)
@@ -98,7 +81,7 @@ def test_every_episode_is_in_one_micro_batch_and_only_a_group_too_large_is_split
     model, episodes, members = model_of("gemma2"), [], []
     for prompt, completions in groups:
         members.append(set(range(len(episodes), len(episodes) + len(completions))))
-        episodes += [Episode.of(prompt, *zip(*turns, strict=True)) for turns in completions]
+        episodes += [Episode(prompt, *zip(*turns, strict=True)) for turns in completions]
     batches = micro_batches(model, episodes, members, plan)
     assert sorted(index for batch in batches for index in batch.members) == list(range(len(episodes)))
     largest = max(plan.split_above, plan.micro_batch_tokens, plan.checkpoint_above)

@@ -4,11 +4,11 @@ from pathlib import Path
 from typing import Any
 
 from tetherlm.corpus.corpus import Corpus
-from tetherlm.report.held_out import same_prompts
+from tetherlm.report.formatting import conversation, number, percent, steps
+from tetherlm.report.history import same_prompts
 from tetherlm.report.tables import held_out_rows
-from tetherlm.report.wording import conversation, number, percent, steps
+from tetherlm.runs.result import DryRun, RunResult
 from tetherlm.text import shorten
-from tetherlm.training.result import DryRun, RunResult
 
 _EXAMPLES = 3
 _LINE = 100

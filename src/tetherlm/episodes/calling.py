@@ -1,3 +1,0 @@
-from tetherlm.rewards.calling import Worker, in_background
-
-__all__ = ["Worker", "in_background"]

@@ -1,0 +1,110 @@
+"""What a job samples for: its checked prompts, its tools and rewards, and the rules of a conversation."""
+
+import logging
+import math
+from contextlib import ExitStack, closing
+from datetime import datetime
+
+from tetherlm.chat.template import CHATML_TOOLS
+from tetherlm.chat.turns import Turns
+from tetherlm.distributed.world import World
+from tetherlm.episodes.checking import PromptChecker, PromptLimits
+from tetherlm.episodes.conversation import TurnRules
+from tetherlm.episodes.prompt_builder import PromptBuilder
+from tetherlm.episodes.user_code import UserCode
+from tetherlm.errors import InputError
+from tetherlm.memory.plan import EPISODE_BYTES, SAMPLED_TOKEN_BYTES, Workload
+from tetherlm.models.io.source import ModelSource
+from tetherlm.progress import Progress
+from tetherlm.prompts.prompt_set import PromptSet, load_prompts
+from tetherlm.rollout.sampling import SamplingParams, StopStrings
+from tetherlm.settings import TaskOptions
+from tetherlm.trainer.loading import ModelSpec
+from tetherlm.trainer.resolve_model import reference_source
+
+log = logging.getLogger(__name__)
+
+
+class Task:
+    """Making one refuses a chat template that cannot carry the job's conversations."""
+
+    def __init__(
+        self, options: TaskOptions, code: UserCode, source: ModelSource, today: datetime | None = None
+    ) -> None:
+        self._options, self._source, self.rewards, self.tools = options, source, code.rewards, code.tools
+        self.chat = chat = source.chat_format(options, today)
+        self.prompt_builder = PromptBuilder(chat, self.tools)
+        self.limits = PromptLimits(source.limit, source.vocab_size, options.max_completion_length)
+        skips_long, unknown_id = options.on_long_prompt == "skip", getattr(source.config, "unknown_id", None)
+        self._checker = PromptChecker(self.prompt_builder, self.rewards, self.limits, skips_long, unknown_id)
+        self.rules = TurnRules(
+            chat.codec,
+            self._turns(),
+            self.tools.has_tools,
+            options.max_tool_calling_iterations,
+            options.skip_special_tokens,
+        )
+        stops = StopStrings(tuple(options.stop_strings), chat.codec) if options.stop_strings else None
+        self.params = SamplingParams(
+            options.max_completion_length, chat.end_ids, options.temperature, stops=stops
+        )
+
+    def load(self, prompts: object, stack: ExitStack, progress: Progress) -> PromptSet:
+        """Reads and checks every row. `stack` closes the result."""
+        loaded = load_prompts(
+            prompts,
+            self._options,
+            accept=self._checker,
+            on_progress=lambda rows: progress("Checking prompts", rows),
+            may_be_empty=bool(self.tools.factories),
+        )
+        stack.enter_context(closing(loaded))
+        self.rewards.check_columns(loaded.column_names)
+        self.tools.check_columns(loaded.column_names)
+        if loaded.skipped:
+            log.warning("Skipped %d of %d prompts as too long.", loaded.skipped, loaded.skipped + len(loaded))
+        return loaded
+
+    def model_spec(
+        self,
+        world: World,
+        groups: int,
+        group_size: int,
+        reference: object = None,
+        trust_remote_code: bool = False,
+        copies_start: bool = False,
+    ) -> ModelSpec:
+        """For rollouts of `groups` of the loaded prompts, over all processes. It loads any reward model."""
+        self.rewards.prepare(str(world.device))
+        prompt_length, length = max(1, self._checker.lengths.longest), self._options.max_completion_length
+        workload = Workload(
+            math.ceil(groups / world.size),
+            group_size,
+            prompt_length,
+            length,
+            self._checker.lengths.shared,
+            keeps_reference=copies_start,
+            reward_bytes=self.rewards.working_bytes(prompt_length),
+            data_bytes=groups * group_size * (EPISODE_BYTES + length * SAMPLED_TOKEN_BYTES),
+        )
+        # An environment may make a prompt of any length.
+        max_length = (self.tools.factories and self.limits.context) or prompt_length + length
+        found = (
+            None
+            if reference is None
+            else reference_source(reference, self._source, trust_remote_code, max_length)
+        )
+        return ModelSpec(self._source, self.chat, world, workload, max_length, found)
+
+    def _turns(self) -> Turns | None:
+        tools, template = self.tools, self.chat.template
+        if not (tools.has_tools or tools.has_replies):
+            return None
+        if template is None:
+            raise InputError(
+                f"Tools and user_reply need a chat template, but {self.chat.why_no_template}. "
+                f"Pass --chat-template-path {CHATML_TOOLS}, with --chat auto."
+            )
+        turns = Turns(template, self.chat.end_ids)
+        turns.check(tools.has_tools, tools.has_replies)
+        return turns

@@ -1,1 +1,0 @@
-"""`tetherlm generate`."""

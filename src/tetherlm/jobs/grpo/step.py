@@ -1,0 +1,244 @@
+"""A GRPO step: sample and reward groups, find their advantages, and update the policy."""
+
+import logging
+import math
+import time
+from collections import Counter
+from dataclasses import asdict, dataclass
+from functools import partial
+from statistics import fmean
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from tetherlm.episodes.runner import EpisodeRunner, RolloutOptions, RolloutResult
+from tetherlm.episodes.trajectory import Group, mean_of, trajectories_of
+from tetherlm.episodes.user_code import AdvantageFunction
+from tetherlm.jobs.evaluate.evaluation import Evaluation
+from tetherlm.jobs.grpo.beta import AdaptiveBeta
+from tetherlm.jobs.grpo.metrics import MetricWarnings, rollout_metrics, sample_rows, with_logged
+from tetherlm.ops.advantages import reward_advantages
+from tetherlm.ops.loss import Objective, row_weights
+from tetherlm.ops.upload import upload
+from tetherlm.prompts.prompt_set import PromptSet
+from tetherlm.report.formatting import number
+from tetherlm.settings import GrpoSettings
+from tetherlm.trainer.trainer import Trainer
+from tetherlm.training.job import EvalResult, Row, StepResult
+from tetherlm.training.schedule import Schedule
+
+log = logging.getLogger(__name__)
+
+_WRITTEN_BY_THE_LOOP = ("step", "seconds", "eval_reward")
+
+
+class _Terms(NamedTuple):
+    """What the loss found for one group, a row for each trajectory. They stay on the device until the end."""
+
+    logprobs: Tensor
+    ref_logprobs: Tensor
+    advantages: Tensor
+    clipped_tokens: Tensor
+
+
+@dataclass
+class GrpoJob:
+    """A step is one update. Each rollout serves `num_iterations` of them."""
+
+    trainer: Trainer
+    schedule: Schedule
+    eval_steps: int | None
+    settings: GrpoSettings
+    prompts: PromptSet
+    runner: EpisodeRunner
+    advantage_function: AdvantageFunction | None
+    evaluation: Evaluation | None
+    warnings: MetricWarnings
+
+    def step(self, done: int, state: Row) -> StepResult:
+        settings, beta = self.settings, AdaptiveBeta(*state.get("beta", [self.settings.beta]))
+        rollout, iteration = divmod(done, settings.num_iterations)
+        drawn = state.get("prompts_drawn", 0)
+        if iteration:
+            reused = {"rollout_seconds": 0.0, "reward_seconds": 0.0, "entropy": state["entropy"]}
+            result = RolloutResult(list(map(Group.from_dict, state["rollout"])), {}, reused)
+        else:
+            start = drawn if settings.dynamic_sampling else self._first_prompt(rollout)
+            result, drawn = self._roll_out(self._options(rollout, done), start)
+            self._weigh(result.groups)
+        groups, of_update = self._update(result.groups, beta.value, self.schedule.rate(done))
+
+        epoch = (
+            drawn / len(self.prompts)
+            if settings.dynamic_sampling
+            else (rollout + 1) / self._rollouts_per_epoch
+        )
+        metrics = {"epoch": epoch, **rollout_metrics(groups, beta.value), **of_update, **result.metrics}
+        self.warnings.observe(metrics, done + 1 == self.schedule.total_steps)
+        is_reused = iteration + 1 < settings.num_iterations
+        if settings.target_kl and not is_reused:
+            beta = beta.adapted(metrics["kl"], settings.target_kl, settings.beta)
+        state = {"beta": list(beta), "prompts_drawn": drawn}
+        if is_reused:
+            state |= {"rollout": list(map(asdict, groups)), "entropy": metrics["entropy"]}
+        samples = [] if iteration else sample_rows(groups, done + 1, settings.log_samples)
+        return StepResult(with_logged(metrics, result.logged, _WRITTEN_BY_THE_LOOP), samples, state)
+
+    def _roll_out(self, options: RolloutOptions, drawn: int) -> tuple[RolloutResult, int]:
+        """The groups of all processes, for the prompts after the first `drawn`, and the new `drawn`.
+
+        With `dynamic_sampling`, the next prompts replace groups whose rewards tie.
+        """
+        groups: list[Group] = []
+        results: list[RolloutResult] = []
+        seconds = Counter[str]()
+        with self.trainer.sampling():
+            for draw in range(1 + self.settings.dynamic_sampling):
+                tied = [group for group in groups if group.is_tied]
+                if draw and not tied:
+                    break
+                # A row may come again in the next epoch, and must then get other random numbers.
+                reseeded = options._replace(seed=(*options.seed, "again", draw)) if draw else options
+                count = len(tied) or self.settings.prompts_per_step
+                shares = self.trainer.world.gather(partial(self._own_share, reseeded, drawn, count))
+                new = [group for share in shares for group in share.groups]
+                groups = [group for group in groups if group not in tied[: len(new)]] + new
+                results, drawn = results + shares, drawn + len(new)
+                seconds.update(
+                    {name: max(one.metrics.get(name, 0) for one in shares) for name in shares[0].metrics}
+                )
+
+        metrics: Row = dict(seconds)
+        if self.settings.dynamic_sampling:
+            every = [group for result in results for group in result.groups]
+            metrics["replaced_groups"] = len(every) - len(groups)
+            metrics["drawn_reward"] = mean_of(one.reward for one in trajectories_of(every))
+        logs = [result.logged for result in results]
+        logged = {name: fmean(one[name] for one in logs if name in one) for each in logs for name in each}
+        return RolloutResult(groups, logged, metrics), drawn
+
+    def _own_share(self, options: RolloutOptions, drawn: int, count: int) -> RolloutResult:
+        """Of `count` prompts, or of as many as the epoch has left."""
+        epoch, start = divmod(drawn, len(self.prompts))
+        prompts = self.prompts.batch(count, seed=self.settings.seed, epoch=epoch, start=start)
+        return self.runner.run(self.trainer.world.share(prompts), options)
+
+    def _weigh(self, groups: list[Group]) -> None:
+        """Fills in what depends on the whole rollout: centred rewards, and the loss's divisor."""
+        settings, trajectories = self.settings, trajectories_of(groups)
+        if function := self.advantage_function:
+            by_group = [[one.reward for one in group.trajectories] for group in groups]
+            centred = self.trainer.world.gather(lambda: [one for each in by_group for one in function(each)])[
+                0
+            ]
+        else:
+            rewards = torch.tensor(
+                [math.nan if one.reward is None else one.reward for one in trajectories], dtype=torch.float64
+            )
+            centred = reward_advantages(rewards, settings.num_generations, settings.scale_rewards).tolist()
+        lengths = torch.tensor(
+            [
+                one.sampled_count * (one.finished or not settings.mask_truncated_completions)
+                for one in trajectories
+            ]
+        )
+        weights = row_weights(lengths, settings.loss_type, settings.max_completion_length) * (lengths > 0)
+        for trajectory, reward, weight in zip(trajectories, centred, weights.tolist(), strict=True):
+            trajectory.centred_reward, trajectory.weight = reward, weight
+
+    def _update(self, groups: list[Group], beta: float, learning_rate: float) -> tuple[list[Group], Row]:
+        """Returns the groups, with the log-probs and advantages of their first update, and the metrics."""
+        trainer, temperature, started = self.trainer, self.settings.temperature, time.perf_counter()
+        objective, own = self._objective(beta), trainer.world.share(groups)
+        episodes, is_first = [group.episodes for group in own], not groups[0].trajectories[0].logprobs
+        reference = (
+            trainer.logprobs(episodes, reference=True, temperature=temperature) if beta and is_first else None
+        )
+        terms: dict[int, _Terms] = {}
+
+        def loss(index: int, by_episode: list[Tensor]) -> Tensor:
+            group, device = own[index], by_episode[0].device
+            logprobs = _by_trajectory(group, by_episode)
+            columns = [
+                (one.sampled_count, one.weight, one.centred_reward, one.advantage, one.reward is not None)
+                for one in group.trajectories
+            ]
+            lengths, weights, centred, advantages, is_scored = upload(columns, device, torch.float64).T
+            mask = torch.arange(logprobs.shape[1], device=device) < (lengths * (weights > 0))[:, None]
+            if is_first:
+                # The training pass itself supplies k1, so the penalty costs no extra pass of the policy.
+                old = logprobs.detach()
+                ref = _by_trajectory(group, reference[index]) if reference else old
+                advantages = objective.advantages(centred, old, ref, mask, is_scored * weights > 0, len(old))
+            else:
+                old = upload(_padded([one.logprobs for one in group.trajectories]), device)
+                ref = upload(
+                    _padded([one.ref_logprobs or one.logprobs for one in group.trajectories]), device
+                )
+            value, clipped = objective.loss(logprobs, old, ref, advantages.float(), mask, weights.float())
+            terms[index] = _Terms(old, ref, advantages, clipped)
+            return value
+
+        no_grad = {index for index, group in enumerate(own) if not (beta or group.has_signal)}
+        trainer.forward_backward(episodes, loss, temperature=temperature, no_grad=no_grad)
+        clipped = sum(_keep(own[index], found, has_reference=beta > 0) for index, found in terms.items())
+        shares = trainer.world.gather(lambda: (own, clipped))
+        metrics = trainer.optim_step(learning_rate)
+
+        groups = [group for share, _ in shares for group in share]
+        trained_tokens = sum(one.sampled_count for one in trajectories_of(groups) if one.weight)
+        clip_share = sum(count for _, count in shares) / max(1, trained_tokens)
+        return groups, {"clip_share": clip_share, **metrics, "update_seconds": time.perf_counter() - started}
+
+    def evaluate(self, done: int) -> EvalResult:
+        assert self.evaluation
+        row = self.evaluation.run(self._options("eval", done))
+        log.info("Held-out reward after %d steps: %s.", done, number(row["sampled"]["reward"]))
+        return EvalResult(row, {"eval_reward": row["sampled"]["reward"]}, [])
+
+    def summary(self, metrics: Row) -> str:
+        kl = "" if metrics["kl"] is None else f"  KL {metrics['kl']:.3f}"
+        return f"reward {number(metrics['reward'])}{kl}  length {metrics['completion_length']:.0f}"
+
+    @property
+    def _rollouts_per_epoch(self) -> int:
+        return math.ceil(len(self.prompts) / self.settings.prompts_per_step)
+
+    def _first_prompt(self, rollout: int) -> int:
+        """Counted over all epochs, each of which may end with a short rollout."""
+        epoch, place = divmod(rollout, self._rollouts_per_epoch)
+        return epoch * len(self.prompts) + place * self.settings.prompts_per_step
+
+    def _options(self, name: int | str, done: int) -> RolloutOptions:
+        seed, size = (self.settings.seed, name), self.settings.num_generations
+        return RolloutOptions(seed, size, self.runner.task.params, done, self.schedule.total_steps)
+
+    def _objective(self, beta: float) -> Objective:
+        settings = self.settings
+        high = settings.epsilon if settings.epsilon_high is None else settings.epsilon_high
+        by_sequence = settings.importance_sampling_level == "sequence"
+        return Objective(
+            settings.kl, beta, settings.epsilon, high, settings.loss_type == "cispo", by_sequence
+        )
+
+
+def _by_trajectory(group: Group, by_episode: list[Tensor]) -> Tensor:
+    """`(trajectories, T)`: each row joins the values of its episodes, and is padded with zeros."""
+    rows = torch.cat(by_episode).split([one.sampled_count for one in group.trajectories])
+    return pad_sequence(list(rows), batch_first=True)
+
+
+def _padded(rows: list[list[float]]) -> Tensor:
+    return pad_sequence(list(map(torch.tensor, rows)), batch_first=True)
+
+
+def _keep(group: Group, terms: _Terms, has_reference: bool) -> int:
+    """Notes in each trajectory what the logs and later updates need. Returns the count of clipped tokens."""
+    rows = terms.logprobs.tolist(), terms.ref_logprobs.tolist(), terms.advantages.tolist()
+    for trajectory, logprobs, ref_logprobs, advantage in zip(group.trajectories, *rows, strict=True):
+        count = trajectory.sampled_count
+        trajectory.logprobs, trajectory.advantage = logprobs[:count], advantage
+        trajectory.ref_logprobs = ref_logprobs[:count] if has_reference else []
+    return int(terms.clipped_tokens)

@@ -1,0 +1,78 @@
+"""From `sft`'s settings to a job that is ready for its first step, or to a dry run."""
+
+import math
+from itertools import groupby
+
+from transformers import PreTrainedTokenizerBase
+
+from tetherlm.chat.sft_encoder import SftEncoder
+from tetherlm.jobs.sft.examples import ExampleLoader
+from tetherlm.jobs.sft.step import SftJob
+from tetherlm.memory.plan import EPISODE_BYTES, GIVEN_TOKEN_BYTES, Workload
+from tetherlm.ops.episode import Episode
+from tetherlm.progress import Callback, Progress
+from tetherlm.runs.result import DryRun, RunResult
+from tetherlm.settings import SftSettings
+from tetherlm.trainer.loading import ModelSpec
+from tetherlm.trainer.resolve_model import model_source
+from tetherlm.training.loop import train
+from tetherlm.training.run import dry_run, open_run
+from tetherlm.training.schedule import Schedule
+
+
+def train_sft(
+    given: SftSettings,
+    tokenizer: PreTrainedTokenizerBase | None,
+    callback: Callback | None,
+    progress: Progress,
+) -> RunResult | DryRun:
+    source = model_source(given, tokenizer)
+    settings = given.with_defaults(learning_rate=2e-4 if given.lora_r or source.is_adapter else 2e-5)
+    with open_run("sft", given, source, progress) as run:
+        chat = source.chat_format(settings, run.started)
+        encoder = SftEncoder(chat)
+        run.require_settings(settings, model=source.name)
+        loader = ExampleLoader(settings, source, encoder)
+        examples = loader.load(settings.examples, run.stack, run.progress)
+        run.require_same(examples_fingerprint=examples.fingerprint)
+        held_out = None
+        if settings.eval_examples is not None:
+            held_out = loader.load(settings.eval_examples, run.stack, run.progress)
+        schedule = Schedule.of(
+            settings, settings.num_train_epochs, math.ceil(len(examples) / settings.batch_size)
+        )
+
+        longest, size = loader.lengths.longest, min(settings.batch_size, len(examples))
+        workload = Workload(
+            groups=math.ceil(size / run.world.size),
+            group_size=1,
+            prompt_length=1,
+            completion_length=longest - 1,
+            shared_prefix=min(loader.lengths.shared, longest - 1),
+            samples=False,
+            data_bytes=size * (EPISODE_BYTES + longest * GIVEN_TOKEN_BYTES),
+        )
+        trainer = run.open_trainer(ModelSpec(source, chat, run.world, workload, longest))
+        if settings.dry_run:
+            first = next(iter(examples))
+            marked = "\n\n".join(
+                _marked(episode, source.tokenizer) for episode in encoder.episodes(first) or ()
+            )
+            data = {"Examples": f"{len(examples):,}, the longest of {longest:,} tokens"}
+            title = f"The first example ({first.location}), with what is learned in [[ ]]"
+            return dry_run(trainer, schedule.total_steps, data, {title: marked})
+        eval_steps = (settings.eval_steps or schedule.total_steps) if held_out else None
+        job = SftJob(
+            trainer, schedule, eval_steps, encoder, examples, held_out, settings.batch_size, settings.seed
+        )
+        return train(run, job, callback)
+
+
+def _marked(episode: Episode, tokenizer: PreTrainedTokenizerBase) -> str:
+    text = tokenizer.decode(episode.prompt_ids)
+    for learned, pairs in groupby(
+        zip(episode.completion_ids, episode.mask, strict=True), key=lambda pair: pair[1]
+    ):
+        stretch = tokenizer.decode([token for token, _ in pairs])
+        text += f"[[{stretch}]]" if learned else stretch
+    return text

@@ -1,1 +1,0 @@
-from tetherlm.report.history import same_prompts  # noqa: F401

@@ -1,1 +1,0 @@
-from tetherlm.report.formatting import conversation, number, percent, steps  # noqa: F401

@@ -1,0 +1,290 @@
+"""The forward-only half of a trainer: a model that samples and scores, within a memory budget."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from tetherlm.chat.sft_encoder import SftEncoder
+from tetherlm.chat.template import Messages
+from tetherlm.errors import InputError
+from tetherlm.memory.costs import forward_token_bytes
+from tetherlm.memory.plan import Plan, Workload
+from tetherlm.memory.planner import Planner
+from tetherlm.models.forward.language_model import Features, LanguageModel
+from tetherlm.models.io.source import ModelSource
+from tetherlm.ops.episode import Episode
+from tetherlm.ops.head import exact_kl
+from tetherlm.ops.sampling import sample_key
+from tetherlm.ops.tree import Ids, common_length
+from tetherlm.prompts.examples import ExampleColumns
+from tetherlm.prompts.prompt_set import load_prompts
+from tetherlm.rollout.engine import Engine
+from tetherlm.rollout.generation import Generation
+from tetherlm.rollout.sampler import Rollout, Sampler
+from tetherlm.rollout.sampling import SamplingParams, StopStrings
+from tetherlm.rollout.scheduler import Capacity
+from tetherlm.settings import ColumnOptions, ModelOptions, SampleSettings
+from tetherlm.trainer.checks import check_number, checked_groups, encoded_prompts
+from tetherlm.trainer.loading import ModelSpec, load_frozen
+from tetherlm.trainer.micro_batches import least_sharing, micro_batches
+from tetherlm.trainer.scoring import Groups, Scorer
+
+# Dividing logits by a lower temperature could overflow.
+_COLDEST = 1e-12
+
+
+class Policy:
+    """Under torchrun, every process calls `sample` and `logprobs` together, each with its own data.
+
+    The methods after `close` are for jobs. They act in one process, inside `World.gather` and `sampling`.
+    """
+
+    def __init__(self, spec: ModelSpec, options: ModelOptions) -> None:
+        self._open(spec, options, ExitStack())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def sample(
+        self,
+        prompts: Iterable[str | Messages | Sequence[int]],
+        *,
+        num_generations: int = 1,
+        max_completion_length: int = 256,
+        temperature: float = 1.0,
+        stop_strings: Sequence[str] = (),
+    ) -> list[list[Episode]]:
+        """Samples a group of episodes for each prompt. Each call draws afresh, following the seed.
+
+        Args:
+            prompts: Texts, lists of messages or token ids. The first two go through the chat template, if
+                the model has one.
+            num_generations: The episodes in each group.
+            max_completion_length: The most tokens in a completion, with its end token.
+            temperature: The softmax's temperature. 0 is greedy.
+            stop_strings: The token that completes one of these ends the completion.
+        """
+        self._require_open()
+
+        def sample() -> list[Generation]:
+            sizes = {"num_generations": num_generations, "max_completion_length": max_completion_length}
+            parsed = SampleSettings.parse(sizes | {"temperature": temperature, "stop_strings": stop_strings})
+            stops = StopStrings(tuple(parsed.stop_strings), self.chat.codec) if parsed.stop_strings else None
+            params = SamplingParams(max_completion_length, self.chat.end_ids, temperature, stops=stops)
+            encoded = encoded_prompts(prompts, self.chat, self.spec.source, max_completion_length)
+            repeated = [ids for ids in encoded for _ in range(num_generations)]
+            call = self._seed, "sample", self.sample_calls, self.world.rank
+            keys = [sample_key(*call, number) for number in range(len(repeated))]
+            return self.complete(repeated, keys, num_generations, params)
+
+        with self.sampling():
+            episodes = [generation.episode for generation in self.world.own(sample)]
+        self.sample_calls += 1
+        return [
+            episodes[start : start + num_generations] for start in range(0, len(episodes), num_generations)
+        ]
+
+    def encode(self, examples: Iterable[object]) -> list[list[Episode]]:
+        """A group for each example, with its mask on what `sft` would learn.
+
+        Args:
+            examples: Rows in any layout that `sft` reads, such as `{"messages": [...]}` or
+                `{"prompt": ..., "completion": ...}`.
+        """
+        rows = examples if isinstance(examples, str | os.PathLike | dict) else list(examples)
+        if not rows:
+            return []
+        encoder = SftEncoder(self.chat)
+        loaded = load_prompts(
+            rows, ColumnOptions(), accept=lambda some: [True] * len(some), columns=ExampleColumns
+        )
+        with closing(loaded):
+            return [encoder.episodes(example) or [] for example in loaded]
+
+    def decode(self, episode: Episode) -> str:
+        """The text of an episode's completion, without special tokens.
+
+        Args:
+            episode: One episode of a group.
+        """
+        if not isinstance(episode, Episode):
+            raise InputError(f"decode was given a {type(episode).__name__}. Give one episode of a group.")
+        return self.chat.codec.decode(episode.completion_ids)
+
+    def logprobs(
+        self, groups: Groups, *, reference: bool = False, temperature: float = 1.0
+    ) -> list[list[Tensor]]:
+        """For each episode of each group, the float32 log-prob of each marked token, with no gradient.
+
+        Args:
+            groups: Lists of episodes.
+            reference: Score with the reference model, not with the one that is trained.
+            temperature: The softmax's temperature. Give the one that the episodes were sampled at.
+        """
+        self._require_open()
+        model = self.reference if reference else self.model
+        if model is None:
+            raise InputError("This trainer keeps no reference model. Make it without reference=False.")
+
+        def score(plan: Plan) -> list[list[Tensor]]:
+            return Scorer(self.model, self.reference, groups, temperature, plan).logprobs(model)
+
+        groups = self._planned(groups, (reference and self.spec.reference) or self.spec.source, temperature)
+        return self.world.own(lambda: self.planner.within("update", score))
+
+    def close(self) -> None:
+        """Ends the use of the model. One that you loaded yourself is then a stock model again."""
+        self._is_closed = True
+        self._stack.close()
+
+    @contextmanager
+    def sampling(self) -> Iterator[None]:
+        """Rollouts go inside this, where a sharded model is gathered. Every process enters it."""
+        with self.model.lending():
+            try:
+                yield
+            finally:
+                if self.planner.machine.shards:
+                    self.sampler.release()  # CUDA graphs hold the gathered weights' addresses.
+
+    def begin_rollout(self, prompts: Sequence[Ids], group_size: int, params: SamplingParams) -> Rollout:
+        """A rollout with room for these prompts, one an episode. Call it inside `planner.within`."""
+        planner, counts, longest = self.planner, Counter(prompts).values(), max(map(len, prompts))
+        group_size = min(group_size, max(counts))
+        groups = sum(-(-count // group_size) for count in counts)
+        self._cover(Workload(groups, group_size, longest, params.max_length, _shared_length(prompts)))
+        slots, prompt_slots = planner.cache_slots(groups, group_size)
+        if self.model.route.graphs:  # The cache is then kept for later rollouts, so it must hold any prompt.
+            longest = max(longest, planner.workload.prompt_length)
+        capacity = Capacity(slots, prompt_slots, min(group_size, slots), longest, planner.forward_tokens)
+        return self.sampler.begin(params, capacity)
+
+    def complete(
+        self, prompts: Sequence[Ids], keys: Sequence[int], group_size: int, params: SamplingParams
+    ) -> list[Generation]:
+        """One turn for each prompt, with the random numbers that its key gives."""
+
+        def attempt(_: Plan) -> list[Generation]:
+            return self.begin_rollout(prompts, group_size, params).complete(zip(prompts, keys, strict=True))
+
+        return self.planner.within("rollout", attempt) if prompts else []
+
+    def exact_kl(self, episodes: Sequence[Episode], temperature: float) -> float:
+        """The KL to the reference over the whole vocabulary, summed over every marked position."""
+        assert self.reference
+        return self.planner.within(
+            "update", partial(_exact_kl, self._whole, self.reference, episodes, temperature)
+        )
+
+    def _open(self, spec: ModelSpec, options: ModelOptions, stack: ExitStack) -> None:
+        self.spec, self.world, self.chat, self.tokenizer = spec, spec.world, spec.chat, spec.source.tokenizer
+        self._stack, self._is_closed, self._seed = stack, False, options.seed
+        self.sample_calls = 0
+        self.reference: LanguageModel | None = None
+        try:
+            self._load(options)
+        except BaseException:
+            self.close()
+            raise
+
+    def _load(self, options: ModelOptions) -> None:
+        self._load_reference(options)
+        self._plan_memory(load_frozen(self._stack, self.spec, options), options)
+
+    def _load_reference(self, options: ModelOptions) -> None:
+        spec, self._reference_token = self.spec, 0
+        if spec.reference:
+            scoring = spec.workload._replace(samples=False)
+            own = spec._replace(source=spec.reference, workload=scoring, compiles=False)
+            self.reference = load_frozen(self._stack, own, options)
+            self._reference_token = forward_token_bytes(self.reference, scoring)
+
+    def _plan_memory(
+        self, model: LanguageModel, options: ModelOptions, trained: Iterable[str] = (), shards: bool = False
+    ) -> None:
+        # With sharding, the model that is trained is replaced, and the whole one only samples.
+        self.model = self._whole = model
+        self.sampler: Sampler = Engine(model)
+        self._stack.callback(self.sampler.release)
+        spec, budget = self.spec, getattr(options, "memory", None)
+        self.planner = self._stack.enter_context(
+            Planner(
+                model,
+                list(trained),
+                spec.workload,
+                self.world,
+                budget,
+                spec.stored_plan,
+                self.sampler.release,
+                shards,
+                self._reference_token,
+            )
+        )
+
+    def _planned(
+        self, groups: Groups, source: ModelSource, temperature: float, accumulates: bool = False
+    ) -> Groups:
+        """The groups, checked, with memory planned for scoring them."""
+
+        def check_and_plan() -> Groups:
+            check_number("temperature", temperature, least=_COLDEST)
+            checked = checked_groups(groups, source)
+            if episodes := [episode for group in checked for episode in group]:
+                prompts = [episode.prompt_ids for episode in episodes]
+                prompt_length = max(map(len, prompts))
+                rest = max(episode.branch.length for episode in episodes) + 1 - prompt_length
+                sizes = len(checked), max(map(len, checked)), prompt_length, rest, _shared_length(prompts)
+                self._cover(Workload(*sizes, samples=False, accumulates=accumulates))
+            return checked
+
+        return self.world.own(check_and_plan)
+
+    def _cover(self, needed: Workload) -> None:
+        planned = self.planner.workload
+        if self.spec.open_ended:
+            self.planner.cover(needed._replace(keeps_reference=planned.keeps_reference))
+        elif (
+            planned.samples
+        ):  # A job knows its sizes beforehand, but for the prompts that an environment makes.
+            self.planner.cover(planned._replace(prompt_length=needed.prompt_length))
+
+    def _require_open(self) -> None:
+        if self._is_closed:
+            raise InputError("This trainer is closed. Use it inside its `with` block, or make a new one.")
+
+
+def _shared_length(prompts: Sequence[Ids]) -> int:
+    """The tokens that all of them begin with."""
+    return common_length(min(prompts), max(prompts))
+
+
+@torch.no_grad()
+def _exact_kl(
+    policy: LanguageModel,
+    reference: LanguageModel,
+    episodes: Sequence[Episode],
+    temperature: float,
+    plan: Plan,
+) -> float:
+    def logits(model: LanguageModel, features: Features, rows: Tensor, span: slice) -> Tensor:
+        return model.logits(features.rows[rows[span]], temperature)
+
+    total, rows_at_once = 0.0, max(1, plan.head_tile // policy.config.vocab_size)
+    singles = [[number] for number in range(len(episodes))]
+    for batch in micro_batches(least_sharing(policy, reference), episodes, singles, plan):
+        members = [episodes[number] for number in batch.members]
+        ours, theirs = policy.features(members), reference.features(members)
+        # Episodes that share a context in both models need its KL only once.
+        pairs, counts = torch.stack([ours.which, theirs.which]).unique(dim=1, return_counts=True)
+        both = partial(logits, policy, ours, pairs[0]), partial(logits, reference, theirs, pairs[1])
+        total += (exact_kl(*both, len(counts), rows_at_once) * counts).sum().item()
+    return total
