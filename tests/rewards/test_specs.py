@@ -1,13 +1,17 @@
+import inspect
 import json
+import linecache
 import os
 import subprocess
 import sys
+import uuid
 from functools import partial
 
 import pytest
 
 from tests.rewards.making import batch, reward_set
 from tetherlm.errors import InputError
+from tetherlm.rewards.fingerprint import code_of
 from tetherlm.rewards.loading import load_object
 
 SOURCE = """
@@ -170,28 +174,45 @@ class Grader:
         return 15
 
 rewards = [functools.partial(function, bonus=16), Grader()]
-max_steps = 99
+rewards, max_steps = [*rewards, lambda completions: [17]], 99
 """
 
 
-def script_fingerprint(source):
+def script_fingerprint(source, filename="<string>"):
     names = {"__name__": "script"}
-    exec(source, names)
+    exec(compile(source, filename, "exec"), names)
     return reward_set(*names["rewards"]).fingerprint
 
 
-@pytest.mark.parametrize("constant", ["11", "12", "13", "14", "15", "16"])
-def test_a_callables_fingerprint_follows_its_code(constant):
-    assert script_fingerprint(SCRIPT.replace(constant, "0")) != script_fingerprint(SCRIPT)
+@pytest.fixture(params=["file", "notebook", "no source"])
+def fingerprint(request, tmp_path, monkeypatch):
+    def of(source):
+        path = tmp_path / f"{uuid.uuid4()}.py"
+        if request.param == "file":
+            path.write_text(source)
+        elif request.param == "notebook":  # This is how IPython keeps a cell.
+            monkeypatch.setitem(linecache.cache, str(path), (0, None, source.splitlines(True), str(path)))
+        return script_fingerprint(source, str(path))
+
+    return of
 
 
-def test_a_callables_fingerprint_ignores_the_rest_of_its_script():
-    assert script_fingerprint("\n\n" + SCRIPT.replace("99", "200")) == script_fingerprint(SCRIPT)
+@pytest.mark.parametrize("constant", ["11", "12", "13", "14", "15", "16", "17"])
+def test_a_callables_fingerprint_follows_its_code(constant, fingerprint):
+    assert fingerprint(SCRIPT.replace(constant, "0")) != fingerprint(SCRIPT)
+
+
+def test_a_callables_fingerprint_ignores_the_rest_of_its_script(fingerprint):
+    assert fingerprint("\n\n" + SCRIPT.replace("99", "200")) == fingerprint(SCRIPT)
+
+
+def test_a_function_with_source_has_the_same_code_under_every_python():
+    assert code_of(Grader.__call__) == repr([inspect.getsource(Grader.__call__), [None, []]]).encode()
 
 
 @pytest.mark.parametrize("hash_seed", ["1", "2"])
 def test_another_process_agrees_and_needs_no_torch(hash_seed):
-    code = SCRIPT + (
+    code = f"exec({SCRIPT!r})\n" + (
         "import sys\nfrom tests.rewards.making import reward_set\n"
         "reward_set('number', 'classifier:some/model:GOOD')\n"
         "print(reward_set(*rewards).fingerprint, 'torch' in sys.modules)"
