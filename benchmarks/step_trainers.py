@@ -4,9 +4,8 @@ import logging
 import os
 import sys
 import time
-from dataclasses import replace
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 
 import torch
 
@@ -14,16 +13,17 @@ from benchmarks.step_workloads import BETA, Workload, make_prompts, make_tokeniz
 from benchmarks.turns import end_turn
 
 
-def measure(workload: Workload, trainer, *arguments) -> dict[str, float]:
+def measure(workload: Workload, trainer, *arguments) -> dict:
     logging.getLogger("tetherlm").setLevel(logging.ERROR)
     first, *rows = trainer(workload, *arguments)
     medians = ("seconds", "rollout_seconds", "completion_length", "computed_tokens")
     seconds = [row["seconds"] for row in rows]
     return {key: median(row.get(key, 0) for row in rows) for key in medians} | {
-        "peak": peak_bytes(workload.device) / 2**30,
+        "peak": None if trainer is in_vllm else peak_bytes(workload.device) / 2**30,
         "first_ended": first["ended"],
         "fastest": min(seconds),
         "slowest": max(seconds),
+        "rollouts": [row["rollout_seconds"] for row in rows],
     }
 
 
@@ -43,13 +43,7 @@ def in_commit(
 ) -> list[dict[str, float]]:
     assert "tetherlm" not in sys.modules
     sys.path.insert(0, str(source))
-    return in_default_precision(workload, folder, steps, memory)
-
-
-def in_default_precision(
-    workload: Workload, folder: Path, steps: int, memory: str | None
-) -> list[dict[str, float]]:
-    return in_tetherlm(replace(workload, precision=None), folder, steps, memory)
+    return in_tetherlm(workload, folder, steps, memory)
 
 
 def in_tetherlm(workload: Workload, folder: Path, steps: int, memory: str | None) -> list[dict[str, float]]:
@@ -71,7 +65,7 @@ def in_tetherlm(workload: Workload, folder: Path, steps: int, memory: str | None
         prompts_per_step=workload.prompts,
         num_generations=workload.group_size,
         max_completion_length=workload.new_tokens,
-        beta=BETA,
+        beta=0 if workload.rollouts_only else BETA,
         learning_rate=workload.learning_rate,
         dtype=workload.precision or "auto",
         lora_r=workload.lora_r,
@@ -109,6 +103,75 @@ def in_trl(
         processing_class=tokenizer,
         peft_config=adapter,
     )
+
+
+def in_trl_with_vllm(
+    workload: Workload, folder: Path, steps: int, micro_batches: int, options: dict
+) -> list[dict[str, float]]:
+    _prepare_vllm(workload)
+    if workload.device == "cpu":
+        from trl.generation.vllm_generation import VLLMGeneration
+
+        VLLMGeneration.sync_weights = lambda _: None  # It fails on a CPU.
+    longest = max(map(len, _prompt_ids(workload, steps))) + workload.new_tokens
+    colocated = {"use_vllm": True, "vllm_mode": "colocate", "vllm_max_model_length": longest}
+    return in_trl(workload, folder, steps, micro_batches, options | colocated)
+
+
+def in_vllm(workload: Workload, folder: Path, steps: int) -> list[dict[str, float]]:
+    """Only the rollouts, with the log-probs that a trainer would ask for. Its workers' memory is not measured."""
+    _prepare_vllm(workload)
+    from vllm import LLM, SamplingParams
+
+    prompts, rows = _prompt_ids(workload, steps), []
+    engine = LLM(
+        str(folder / "model"),
+        dtype=workload.dtype,
+        max_model_len=max(map(len, prompts)) + workload.new_tokens,
+        generation_config="vllm",
+    )
+    sampling = SamplingParams(
+        n=workload.group_size, max_tokens=workload.new_tokens, logprobs=0, detokenize=False
+    )
+    for first in range(0, len(prompts), workload.prompts):
+        engine.reset_prefix_cache()  # As after an update.
+        requests = [{"prompt_token_ids": ids} for ids in prompts[first : first + workload.prompts]]
+        started = time.time()
+        groups = engine.generate(requests, sampling, use_tqdm=False)
+        seconds, length = (
+            time.time() - started,
+            mean(len(one.token_ids) for group in groups for one in group.outputs),
+        )
+        rows.append(
+            {
+                "seconds": seconds,
+                "rollout_seconds": seconds,
+                "completion_length": length,
+                "ended": time.time(),
+            }
+        )
+        time.sleep(2)  # Its idle workers spin for a second, which would slow the next trainer.
+        end_turn()
+    return rows
+
+
+def _prepare_vllm(workload: Workload) -> None:
+    settings = {
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "VLLM_LOGGING_LEVEL": "ERROR",
+    }
+    if workload.device == "cpu":
+        settings |= {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    for name, value in settings.items():
+        os.environ.setdefault(name, value)
+
+
+def _prompt_ids(workload: Workload, steps: int) -> list[list[int]]:
+    tokenizer, prompts = make_tokenizer(workload), [row["prompt"] for row in make_prompts(workload, steps)]
+    if workload.is_real:
+        return tokenizer.apply_chat_template(prompts, add_generation_prompt=True)["input_ids"]
+    return tokenizer(prompts)["input_ids"]
 
 
 def timed_trl_steps(

@@ -91,6 +91,8 @@ class Workload:
     trl_micro_batches: tuple[int, ...] = (2, 4, 8)
     precision: str | None = None
     gsm8k: Path | None = None
+    # With equal rewards and a beta of 0, a step has no update to speak of.
+    rollouts_only: bool = False
 
     @property
     def dtype(self) -> torch.dtype:
@@ -106,7 +108,9 @@ class Workload:
 
     def shrunk(self) -> "Workload":
         """For checking the script itself on any machine."""
-        shape = Shape(self.shape.family, 2048, 64, 128, 2, 4, 2, self.shape.tied)
+        if self.is_real:
+            return replace(self, prompts=2, new_tokens=4)
+        shape = Shape(self.shape.family, 2048, 128, 128, 2, 4, 2, self.shape.tied)
         lengths = (max(2, self.prompt_tokens[0] // 32), self.prompt_tokens[1] // 32)
         return replace(
             self,
@@ -136,7 +140,13 @@ WORKLOADS = {
 
 
 def reward_of(workload: Workload):
+    if workload.rollouts_only:
+        return _equal
     return _right_and_brief if workload.prompt_tokens == "sums" else _arbitrary
+
+
+def _equal(completion_ids, **_):
+    return [0.0] * len(completion_ids)
 
 
 def _arbitrary(completion_ids, **_):
@@ -181,6 +191,7 @@ def make_prompts(workload: Workload, steps: int) -> list[dict]:
 
 
 def save_model(workload: Workload, folder: Path) -> None:
+    make_tokenizer(workload).save_pretrained(folder)
     if workload.is_real:
         AutoModelForCausalLM.from_pretrained(REAL_MODEL).save_pretrained(folder)
         return
