@@ -119,7 +119,7 @@ def in_trl_with_vllm(
 
 
 def in_vllm(workload: Workload, folder: Path, steps: int) -> list[dict[str, float]]:
-    """Only the rollouts, with the log-probs that a trainer would ask for. Its workers' memory is not measured."""
+    """Only the rollouts, with log-probs as for a trainer. Its workers' memory is not measured."""
     _prepare_vllm(workload)
     from vllm import LLM, SamplingParams
 

@@ -8,7 +8,7 @@ from tetherlm.models.forward.layers import our_forwards
 from tetherlm.ops.episode import Episode
 from tetherlm.ops.sampling import sample_key
 from tetherlm.rollout.check import settle_route
-from tetherlm.rollout.engine import Engines
+from tetherlm.rollout.engine import Engine
 from tetherlm.rollout.sampling import SamplingParams
 from tetherlm.rollout.scheduler import Capacity
 
@@ -18,7 +18,7 @@ _KEPT_OPEN = []
 
 
 def episodes_of(*groups):
-    return [Episode.of(prompt, ids) for prompt, completions in groups for ids in completions]
+    return [Episode(prompt, ids) for prompt, completions in groups for ids in completions]
 
 
 EPISODES = [
@@ -27,7 +27,7 @@ EPISODES = [
         (PROMPTS[1], [[33, 4, 17, 19, 25, 26, 27]]),
         (PROMPTS[2], [[9, 10], [31, 32, END]]),
     ),
-    Episode.of(PROMPTS[2], [31, 5, 6, 7, 8], [1, 0, 0, 1, 0]),
+    Episode(PROMPTS[2], [31, 5, 6, 7, 8], [1, 0, 0, 1, 0]),
 ]
 
 
@@ -43,12 +43,12 @@ def starts(prompts=PROMPTS, size=3):
 
 
 def engine_for(model, sampling, slots=64, prompt_slots=8, group_size=16, prefill_tokens=64):
-    engines = model if isinstance(model, Engines) else Engines(model)
-    return engines.new(sampling, Capacity(slots, prompt_slots, group_size, 32, prefill_tokens))
+    engines = model if isinstance(model, Engine) else Engine(model)
+    return engines.begin(sampling, Capacity(slots, prompt_slots, group_size, 32, prefill_tokens))
 
 
 def ids_of(sampled):
-    return [live.ids for live in sampled]
+    return [generation.ids for generation in sampled]
 
 
 def warnings_in(caplog):
@@ -64,7 +64,7 @@ def gradient(module, logps):
 
 def expected_logps(module, episodes, temperature=1.0):
     whole = (stock_logps(module, one.prompt_ids, one.completion_ids, temperature) for one in episodes)
-    return torch.cat([logps[one.sampled_places] for logps, one in zip(whole, episodes, strict=True)])
+    return torch.cat([logps[one.sampled_indices] for logps, one in zip(whole, episodes, strict=True)])
 
 
 def assert_close(actual, expected):
@@ -82,8 +82,8 @@ def assert_scores_as_stock(model, episodes=EPISODES, temperature=0.8, checkpoint
 
 @torch.no_grad()
 def assert_sampled_as_stock(module, sampled):
-    logps = torch.tensor([logp for live in sampled for logp in live.logps])
-    episodes, temperature = [live.episode for live in sampled], sampled[0].sampling.temperature
+    logps = torch.tensor([logp for generation in sampled for logp in generation.logps])
+    episodes, temperature = [generation.episode for generation in sampled], sampled[0].sampling.temperature
     assert_close(logps, expected_logps(module, episodes, temperature))
 
 
@@ -97,12 +97,12 @@ def assert_samples_as_stock(model, prompts=PROMPTS, size=3, length=7, engines=No
 
 def play_turns(engine, wanted, given=(11, 12, 13)):
     """After each end token, an episode is given a few tokens, if they fit, and goes on."""
-    episodes = [engine.start(prompt, key) for prompt, key in wanted]
-    while (stopped := engine.advance()) is not None:
-        for live in stopped:
-            tokens = given[: 1 + len(live.ids) % len(given)]
-            if len(tokens) < live.tokens_left:
-                engine.extend(live, tokens)
+    episodes = [engine.submit(prompt, key) for prompt, key in wanted]
+    while (stopped := engine.collect()) is not None:
+        for generation in stopped:
+            tokens = given[: 1 + len(generation.ids) % len(given)]
+            if len(tokens) < generation.tokens_left:
+                engine.extend(generation, tokens)
             else:
-                engine.finish(live)
+                engine.finish(generation)
     return episodes

@@ -33,17 +33,17 @@ def textbook(query, key, value, options):
 
 
 def decode_inputs(rows, dtype=torch.float32, heads=4, key_heads=2, widths=(8, 4)):
-    """`rows` has, for each room, its prompt's length and the place of each of its rows."""
+    """`rows` has, for each prompt, its length and the place of each of its rows."""
     torch.manual_seed(len(rows))
-    listed = [(room, length, place) for room, (length, places) in enumerate(rows) for place in places]
+    listed = [(prompt, length, place) for prompt, (length, places) in enumerate(rows) for place in places]
     listed = [listed[index] for index in torch.randperm(len(listed))]
-    rooms, lengths, places = torch.tensor(listed).T.contiguous()
+    prompts, lengths, places = torch.tensor(listed).T.contiguous()
     group_size = max(len(places) for _, places in rows) + 1
-    members = [(rooms == room).nonzero()[:, 0].tolist() for room in range(len(rows))]
-    table = torch.tensor([[-1] * (group_size - len(seated)) + seated for seated in members])
+    members = [(prompts == prompt).nonzero()[:, 0].tolist() for prompt in range(len(rows))]
+    table = torch.tensor([[-1] * (group_size - len(group)) + group for group in members])
     sizes = [(len(rows), int(lengths.max()) + 1), (len(listed) + 2, int(places.max()) + 2)]
     cache = LayerCache(
-        *(torch.randn(n, key_heads, room, width).to(dtype) for n, room in sizes for width in widths)
+        *(torch.randn(n, key_heads, length, width).to(dtype) for n, length in sizes for width in widths)
     )
     shapes = [(heads, widths[0]), (key_heads, widths[0]), (key_heads, widths[1])]
     new = [torch.randn(count, len(listed), width).to(dtype).transpose(0, 1) for count, width in shapes]
@@ -51,5 +51,5 @@ def decode_inputs(rows, dtype=torch.float32, heads=4, key_heads=2, widths=(8, 4)
 
 
 def decode_rows(longest):
-    room = st.tuples(st.integers(1, longest), st.lists(st.integers(0, longest), min_size=1, max_size=3))
-    return st.lists(room, min_size=1, max_size=3)
+    prompt = st.tuples(st.integers(1, longest), st.lists(st.integers(0, longest), min_size=1, max_size=3))
+    return st.lists(prompt, min_size=1, max_size=3)

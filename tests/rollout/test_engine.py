@@ -122,7 +122,7 @@ def test_turns_do_not_depend_on_batching_order_or_path(fast, family):
     wanted, sampling = [*starts(size=4), ([9, 9], 1)], SamplingParams(14, RAGGED.end_ids, 0.8)
     expected = play_turns(engine_for(routed(tiny_model(family, **shape)), sampling), wanted)
     assert_sampled_as_stock(tiny_model(family, **shape), expected)
-    assert len({tuple(live.mask) for live in expected}) > 5
+    assert len({tuple(generation.mask) for generation in expected}) > 5
     model = on_path(tiny_model(family, **shape), fast)
     for capacity in [
         {"slots": 3, "prompt_slots": 2, "group_size": 2},
@@ -155,16 +155,16 @@ def test_every_token_is_computed_once_and_an_episodes_last_never():
     model = routed(tiny_model())
     computed = computed_by(model)
     played = play_turns(engine_for(model, RAGGED), starts(size=5))
-    assert not all(all(live.mask) for live in played)
+    assert not all(all(generation.mask) for generation in played)
     assert computed[0] == 6 + 1, "the second prompt is a prefix of the first"
-    assert sum(computed[1:]) == sum(len(live.ids) - 1 for live in played)
+    assert sum(computed[1:]) == sum(len(generation.ids) - 1 for generation in played)
 
 
 def test_a_freed_slot_is_refilled_at_once():
     model = routed(tiny_model())
     computed = computed_by(model)
     sampled = sample(model, starts([[4, 5]], 16), RAGGED, slots=4)
-    assert len({len(live.ids) for live in sampled}) > 3
+    assert len({len(generation.ids) for generation in sampled}) > 3
     # The batch shrinks only when no episode is left waiting.
     assert computed[0] == 2 and computed[1:] == sorted(computed[1:], reverse=True) and computed[1] == 4
 

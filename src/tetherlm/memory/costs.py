@@ -129,7 +129,7 @@ def _saved_bytes_per_token(model: LanguageModel, workload: Workload) -> int:
     episodes = probe_episodes(model, [[*lengths, 2] if model.route.states else [12, 5]])
     eager = LanguageModel(model.module, replace(model.route, compiled=False))
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda nothing: nothing):
-        eager.features(episodes)
+        eager.head_inputs(episodes)
     tokens = model.computed_tokens(episodes)
     tokens += padding_tokens(tokens, model.route.backend, model.device)
     return sum(size for storage, size in saved.items() if storage not in weights) // tokens

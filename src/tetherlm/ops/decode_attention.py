@@ -1,6 +1,6 @@
 """Attention for one new token a row, over a prompt that rows may share and a completion of its own.
 
-The cache has a room for each prompt, and a slot for each completion. A row is a slot's place in this step's
+The cache stores each prompt once, and has a slot for each completion. A row is one completion in this step's
 batch, and each row is at its own position.
 """
 
@@ -15,7 +15,7 @@ from tetherlm.ops.attention import AttentionOptions
 class LayerCache(NamedTuple):
     """Contiguous tensors. Places not yet written hold stale, finite values."""
 
-    prompt_keys: Tensor  # (rooms, key heads, longest prompt, D)
+    prompt_keys: Tensor  # (prompts, key heads, longest prompt, D)
     prompt_values: Tensor
     keys: Tensor  # (slots, key heads, longest completion, D)
     values: Tensor
@@ -24,13 +24,13 @@ class LayerCache(NamedTuple):
 class DecodeRows(NamedTuple):
     """int64 tensors on the device, so that a captured step can be replayed after they change.
 
-    A row that only pads the batch has a prompt length of 0, is in no room, and has a slot that no other uses.
+    A row that only pads the batch has a prompt length of 0, is in no group, and has a slot to itself.
     """
 
     slots: Tensor  # (B,)
     places: Tensor  # (B,): the new token's index in its completion
     prompt_lengths: Tensor  # (B,)
-    members: Tensor  # (rooms, seats): the rows that continue each room's prompt, and -1 for an empty seat
+    members: Tensor  # (prompts, group size): the rows that continue each prompt, padded with -1
 
 
 def decode_attention(
@@ -41,17 +41,17 @@ def decode_attention(
     cache.keys[slots, :, places] = key
     cache.values[slots, :, places] = value
     used, written, longest = int(slots.max()) + 1, int(places.max()) + 1, int(lengths.max())
-    rooms, group_size = (members >= 0).nonzero(as_tuple=True)
-    seated = members[rooms, group_size]
+    prompts, columns = (members >= 0).nonzero(as_tuple=True)
+    grouped = members[prompts, columns]
     # Large keys need q.k in full precision.
     queries = query.unflatten(1, (key.shape[1], -1)).float() * options.scale
 
     # Products run over the cache as it lies, since gathering the rows' parts would copy them.
     def with_prompts(by_row: Tensor, stored: Tensor) -> Tensor:
-        by_room = by_row[members].transpose(1, 2).flatten(2, 3)
-        products = (by_room @ stored.float()).unflatten(2, (members.shape[1], -1))
+        by_prompt = by_row[members].transpose(1, 2).flatten(2, 3)
+        products = (by_prompt @ stored.float()).unflatten(2, (members.shape[1], -1))
         result = products.new_zeros(*by_row.shape[:3], stored.shape[3])
-        return result.index_copy_(0, seated, products[rooms, :, group_size])
+        return result.index_copy_(0, grouped, products[prompts, :, columns])
 
     def with_completions(by_row: Tensor, stored: Tensor) -> Tensor:
         by_slot = by_row.new_zeros(used, *by_row.shape[1:]).index_copy_(0, slots, by_row)

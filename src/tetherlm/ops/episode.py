@@ -56,7 +56,7 @@ class Episode:
         return cls(prompt, completion, mask)
 
     @cached_property
-    def sampled_places(self) -> list[int]:
+    def sampled_indices(self) -> list[int]:
         return list(compress(range(len(self.mask)), self.mask))
 
     @property
@@ -65,12 +65,12 @@ class Episode:
 
     @property
     def sampled_count(self) -> int:
-        return len(self.sampled_places)
+        return len(self.sampled_indices)
 
     @cached_property
     def branch(self) -> Branch:
         """What scoring computes. The last marked token, and all after it, predict nothing that counts."""
-        return Branch(self.prompt_ids, self.completion_ids[: self.sampled_places[-1]])
+        return Branch(self.prompt_ids, self.completion_ids[: self.sampled_indices[-1]])
 
 
 def token_ids(values: Iterable[int], subject: str) -> Ids:

@@ -1,4 +1,4 @@
-"""What the layers remember: once for each prompt, in its room, and for each completion, in its slot."""
+"""The KV cache and recurrent states. Each prompt is stored once, and each completion in its own slot."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from tetherlm.ops.decode_attention import LayerCache
 
 
 class LayerStates(NamedTuple):
-    """A recurrent layer's state after each room's prompt, and after each slot's cached tokens."""
+    """A recurrent layer's state after each prompt, and after each completion's cached tokens."""
 
     prompt_slots: State
     slots: State
@@ -43,5 +43,5 @@ class Cache:
             )
             for shapes in model.route.states
         ]
-        # The output layer's input after each room's prompt, which gives every completion its first token.
+        # The output layer's input after each prompt, which gives every completion its first token.
         self.last_hidden = zeros(prompt_slots, model.head.in_features)

@@ -22,7 +22,7 @@ from tetherlm.ngram import NgramModel
 from tetherlm.ops.backend import Backend
 from tetherlm.ops.sampling import sample_key
 from tetherlm.rollout.decode_step import check_fused_step
-from tetherlm.rollout.engine import Engines
+from tetherlm.rollout.engine import Engine
 from tetherlm.rollout.sampling import SamplingParams
 from tetherlm.rollout.scheduler import Capacity
 
@@ -89,10 +89,10 @@ def _check_sampling(model: LanguageModel) -> None:
     """The sampler must see the log-probs that scoring gives."""
     prompts = [episode.prompt_ids for episode in probe_episodes(model)]
     longest = max(map(len, prompts))
-    engine = Engines(model).new(
+    engine = Engine(model).begin(
         SamplingParams(min(5, longest), ()), Capacity(len(prompts), 2, 2, longest, 64)
     )
     sampled = engine.complete((prompt, sample_key(index)) for index, prompt in enumerate(prompts))
-    logps = torch.tensor([logp for live in sampled for logp in live.logps])
-    scored = model.score([live.episode for live in sampled], 1.0, PROBE_TILE).logps.cpu()
+    logps = torch.tensor([logp for generation in sampled for logp in generation.logps])
+    scored = model.score([generation.episode for generation in sampled], 1.0, PROBE_TILE).logps.cpu()
     require_close("the sampler's log-probs", logps, scored, model.dtype)

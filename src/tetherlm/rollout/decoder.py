@@ -1,6 +1,5 @@
 """The fast path's runner: prefill, extension and decoding, over one cache."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
@@ -21,7 +20,7 @@ from tetherlm.rollout.scheduler import Capacity, PromptSlot, Slot
 T = TypeVar("T")
 
 # Reading the sampled tokens waits for the GPU, so with graphs it is done only this often.
-_STEPS_BETWEEN_LOOKS = 8
+_STEPS_BETWEEN_SYNCS = 8
 
 
 class Decoder:
@@ -34,7 +33,7 @@ class Decoder:
         slots = capacity.slots + (route.graphs or route.compiled)
         self._cache = Cache(model, capacity.prompt_slots, capacity.prompt_length, slots, sampling.max_length)
         with model.device:
-            # For each row: its last token, key, slot, place and prompt length.
+            # For each row: its last token, random key, slot, cached completion tokens and prompt length.
             self._table = torch.zeros(5, rows, dtype=torch.int64)
             self._members = torch.zeros(capacity.prompt_slots, capacity.group_size, dtype=torch.int64)
             self._logps = torch.zeros(rows)
@@ -49,87 +48,76 @@ class Decoder:
         return fits and sampling == self._sampling
 
     def advance(self, running: list[Slot]) -> None:
-        if new := [slot for slot in running if not slot.live.ids]:
-            self._begin(new)
-        elif extended := [slot for slot in running if len(slot.live.ids) - slot.cached > 1]:
-            for slots in self._limited(extended, lambda _, slot: len(slot.live.ids) - slot.cached):
+        if new := [slot for slot in running if not slot.generation.ids]:
+            self._prefill(new)
+        elif extended := [slot for slot in running if slot.uncached > 1]:
+            for slots in self._in_passes(extended, lambda _, slot: slot.uncached):
                 self._extend(slots)
         else:
             self._decode(running)
 
-    def _begin(self, slots: list[Slot]) -> None:
+    def _prefill(self, slots: list[Slot]) -> None:
         model, cache = self._model, self._cache
         prompt_slots = list(dict.fromkeys(slot.prompt_slot for slot in slots))
 
-        def new_tokens(previous: PromptSlot | None, prompt_slot: PromptSlot) -> int:
-            return len(prompt_slot.prompt) - model.shared_tokens(
-                Branch(previous.prompt if previous else ()), Branch(prompt_slot.prompt)
-            )
+        def new_tokens(previous: PromptSlot | None, new: PromptSlot) -> int:
+            before = Branch(previous.prompt if previous else ())
+            return len(new.prompt) - model.shared_tokens(before, Branch(new.prompt))
 
-        missing = sorted(
-            (prompt_slot for prompt_slot in prompt_slots if not prompt_slot.is_cached),
-            key=lambda prompt_slot: prompt_slot.prompt,
-        )
-        for some in self._limited(missing, new_tokens):
+        missing = sorted((one for one in prompt_slots if not one.is_cached), key=lambda one: one.prompt)
+        for some in self._in_passes(missing, new_tokens):
             layout = Prefill(model, cache, some)
             hidden = model.hidden(layout.ids, layout.positions, layout)
-            cache.last_hidden[[prompt_slot.index for prompt_slot in some]] = hidden[layout.last]
+            cache.last_hidden[[one.index for one in some]] = hidden[layout.last]
         for prompt_slot in missing:
             prompt_slot.is_cached = True
+        sources, targets = [slot.prompt_slot.index for slot in slots], [slot.index for slot in slots]
         for states in cache.states:
             for name, values in states.slots.items():
-                values[[slot.index for slot in slots]] = states.prompt_slots[name][
-                    [slot.prompt_slot.index for slot in slots]
-                ]
-        raw = model.raw_logits(cache.last_hidden[[prompt_slot.index for prompt_slot in prompt_slots]])
+                values[targets] = states.prompt_slots[name][sources]
+        raw = model.raw_logits(cache.last_hidden[[one.index for one in prompt_slots]])
         row_of = {prompt_slot: row for row, prompt_slot in enumerate(prompt_slots)}
-        sample_next(model, raw[[row_of[slot.prompt_slot] for slot in slots]], [slot.live for slot in slots])
+        generations = [slot.generation for slot in slots]
+        sample_next(model, raw[[row_of[slot.prompt_slot] for slot in slots]], generations)
 
     def _extend(self, slots: list[Slot]) -> None:
         layout = Extension(self._model, self._cache, slots)
         hidden = self._model.hidden(layout.ids, layout.positions, layout)[layout.last]
         for slot in slots:
-            slot.cached = len(slot.live.ids)
-        sample_next(self._model, self._model.raw_logits(hidden), [slot.live for slot in layout.slots])
+            slot.cached = len(slot.generation.ids)
+        sample_next(self._model, self._model.raw_logits(hidden), [slot.generation for slot in layout.slots])
 
     def _decode(self, slots: list[Slot]) -> None:
-        route, live = self._model.route, len(slots)
+        route, count = self._model.route, len(slots)
         # One row alone would be compiled as a case of its own.
-        batch = self._graphs.batch_for(live) if self._graphs else max(live, 2 if route.compiled else 1)
+        batch = self._graphs.batch_for(count) if self._graphs else max(count, 2 if route.compiled else 1)
         self._upload(slots, batch)
         # Steps past an episode's stop leave its keys usable, but would spoil a recurrent layer's state.
-        steps = _STEPS_BETWEEN_LOOKS if self._graphs and not route.states else 1
+        steps = _STEPS_BETWEEN_SYNCS if self._graphs and not route.states else 1
         tokens, logps = [], []
-        for _ in range(min(steps, *(slot.live.tokens_left for slot in slots))):
+        for _ in range(min(steps, *(slot.generation.tokens_left for slot in slots))):
             (self._graphs or self._step)(batch)
-            tokens.append(self._table[0, :live].clone())
-            logps.append(self._logps[:live].clone())
+            tokens.append(self._table[0, :count].clone())
+            logps.append(self._logps[:count].clone())
         for slot, *sampled in zip(
             slots, torch.stack(tokens, 1).tolist(), torch.stack(logps, 1).tolist(), strict=True
         ):
             for token, logp in zip(*sampled, strict=True):
-                slot.live.add_sampled(token, logp)
-            slot.cached = len(slot.live.ids) - 1
+                slot.generation.add_sampled(token, logp)
+            slot.cached = len(slot.generation.ids) - 1
 
     def _upload(self, slots: list[Slot], batch: int) -> None:
-        rows = [
-            (slot.live.ids[-1], slot.live.key, slot.index, slot.cached, len(slot.prompt_slot.prompt))
-            for slot in slots
-        ]
+        rows = []
+        for slot in slots:
+            generation = slot.generation
+            rows.append((generation.ids[-1], generation.key, slot.index, slot.cached, len(generation.prompt)))
         rows += [(0, 0, self._capacity.slots, 0, 0)] * (batch - len(slots))
         self._table[:, :batch] = torch.tensor(rows).T
-        seated: dict[int, list[int]] = defaultdict(list)
+        members: list[list[int]] = [[] for _ in range(self._capacity.prompt_slots)]
         for row, slot in enumerate(slots):
-            seated[slot.prompt_slot.index].append(row)
-        prompt_slots, group_size = self._members.shape
-        self._members.copy_(
-            torch.tensor(
-                [
-                    seated[prompt_slot] + [-1] * (group_size - len(seated[prompt_slot]))
-                    for prompt_slot in range(prompt_slots)
-                ]
-            )
-        )
+            members[slot.prompt_slot.index].append(row)
+        group_size = self._capacity.group_size
+        self._members.copy_(torch.tensor([group + [-1] * (group_size - len(group)) for group in members]))
 
     def _step(self, batch: int) -> None:
         """One more token for the first `batch` rows. It never waits for the device, so it can be captured."""
@@ -142,7 +130,7 @@ class Decoder:
         tokens.copy_(chosen)
         self._logps[:batch] = logps
 
-    def _limited(self, items: Sequence[T], new_tokens: Callable[[T | None, T], int]) -> Iterator[list[T]]:
+    def _in_passes(self, items: Sequence[T], new_tokens: Callable[[T | None, T], int]) -> Iterator[list[T]]:
         """`items` in order, in passes of about `prefill_tokens`. `new_tokens` also gets the item before."""
         some: list[T] = []
         total = 0

@@ -64,7 +64,7 @@ class EngineRollout(Rollout):
         if not running:
             return None
         self._runner.advance(running)
-        return [slot.live for slot in running if slot.live.stop]
+        return [slot.generation for slot in running if slot.generation.stop]
 
     def extend(self, generation: Generation, token_ids: Sequence[int]) -> None:
         generation.add_given(token_ids)

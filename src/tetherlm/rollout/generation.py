@@ -71,8 +71,8 @@ class Generation:
 
 def sample_next(model: LanguageModel, raw: Tensor, episodes: Sequence[Generation]) -> Tensor:
     """Adds a token to each episode, from its row of `raw` logits, and returns those tokens."""
-    keys, places = torch.tensor([(live.key, len(live.ids)) for live in episodes], device=raw.device).T
+    keys, places = torch.tensor([(one.key, len(one.ids)) for one in episodes], device=raw.device).T
     tokens, logps = episodes[0].sampling.choose(model, raw, keys, places)
-    for live, token, logp in zip(episodes, tokens.tolist(), logps.tolist(), strict=True):
-        live.add_sampled(token, logp)
+    for generation, token, logp in zip(episodes, tokens.tolist(), logps.tolist(), strict=True):
+        generation.add_sampled(token, logp)
     return tokens

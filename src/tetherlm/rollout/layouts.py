@@ -1,7 +1,7 @@
 """The three passes of a rollout, as layouts that read and fill the cache."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -19,20 +19,15 @@ from tetherlm.rollout.scheduler import PromptSlot, Slot
 
 
 class Prefill(TreeLayout):
-    """Prompts, with each distinct prefix computed once and then stored in every room that has it."""
+    """Prompts, with each distinct prefix computed once and then stored with every prompt that has it."""
 
     def __init__(self, model: LanguageModel, cache: Cache, prompt_slots: Sequence[PromptSlot]) -> None:
-        tree, device = (
-            model.tree_of([Branch(prompt_slot.prompt) for prompt_slot in prompt_slots]),
-            model.device,
-        )
+        tree, device = model.tree_of([Branch(one.prompt) for one in prompt_slots]), model.device
         super().__init__(tree, model.route.backend, device)
         self._layers, self._states = iter(cache.layers), iter(cache.states)
         self._indices = [prompt_slot.index for prompt_slot in prompt_slots]
         self._nodes = torch.tensor(np.concatenate(tree.paths), device=device)
-        self._prompt_slots, self._places = _spans(
-            [(prompt_slot.index, 0, len(prompt_slot.prompt)) for prompt_slot in prompt_slots], device
-        )
+        self._prompt_slots, self._places = _prompt_spans(prompt_slots, device)
         self.last = [int(path[-1]) for path in tree.paths]
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
@@ -60,15 +55,13 @@ class Extension:
             by_prompt_slot[slot.prompt_slot].append(slot)
         # In this order, the queries that see a key are always one unbroken range.
         self.slots = slots = [slot for members in by_prompt_slot.values() for slot in members]
-        ends = np.cumsum([len(slot.live.ids) - slot.cached for slot in slots]).tolist()
+        ends = np.cumsum([slot.uncached for slot in slots]).tolist()
         queries = dict(zip(slots, zip([0, *ends], ends, strict=False), strict=True))
         self._chains = [Chain(*queries[slot], None, False) for slot in slots]
         self.last = [end - 1 for end in ends]
-        self._prompts = _spans(
-            [(prompt_slot.index, 0, len(prompt_slot.prompt)) for prompt_slot in by_prompt_slot], device
-        )
+        self._prompts = _prompt_spans(by_prompt_slot, device)
         self._earlier = _spans([(slot.index, 0, slot.cached) for slot in slots], device)
-        self._new = _spans([(slot.index, slot.cached, len(slot.live.ids)) for slot in slots], device)
+        self._new = _spans([(slot.index, slot.cached, len(slot.generation.ids)) for slot in slots], device)
 
         keys = []  # Each key's first query, the end of its queries, and its position.
         for prompt_slot, members in by_prompt_slot.items():
@@ -84,7 +77,7 @@ class Extension:
             ]
         self._visibility = TreeMask(*torch.tensor(keys).T.contiguous(), ends[-1])  # type: ignore[call-arg]
         self.ids = torch.tensor(
-            [token for slot in slots for token in slot.live.ids[slot.cached :]], device=device
+            [token for slot in slots for token in slot.generation.ids[slot.cached :]], device=device
         )
         self.positions = self._visibility.positions[-ends[-1] :].to(device)
 
@@ -131,10 +124,14 @@ class DecodeLayout:
 
 
 def _spans(spans: Sequence[tuple[int, int, int]], device: torch.device) -> tuple[Tensor, Tensor]:
-    """For (room or slot, start, end), the room or slot and the place of every token."""
+    """For spans of (slot, start, end), the slot of every token and its index there."""
     owners = np.repeat([owner for owner, _, _ in spans], [end - start for _, start, end in spans])
     places = np.concatenate([np.arange(start, end) for _, start, end in spans])
     return torch.tensor(owners, device=device), torch.tensor(places, device=device)
+
+
+def _prompt_spans(prompt_slots: Iterable[PromptSlot], device: torch.device) -> tuple[Tensor, Tensor]:
+    return _spans([(one.index, 0, len(one.prompt)) for one in prompt_slots], device)
 
 
 def _store(stored: State, indices: list[int], states: list[State]) -> None:

@@ -22,11 +22,11 @@ class NgramRunner:
         self._model = model
 
     def advance(self, running: list[Slot]) -> None:
-        ngram, episodes = self._model.stock, [slot.live for slot in running]
+        ngram, generations = self._model.stock, [slot.generation for slot in running]
         last, start = slice(-ngram.config.context, None), [ngram.config.eos_token_id] * ngram.config.context
-        windows = [[*start, *live.prompt[last], *live.ids[last]][last] for live in episodes]
+        windows = [[*start, *one.prompt[last], *one.ids[last]][last] for one in generations]
         hidden = ngram.hidden(torch.tensor(windows, device=self._model.device))
-        sample_next(self._model, self._model.raw_logits(hidden), episodes)
+        sample_next(self._model, self._model.raw_logits(hidden), generations)
 
 
 class StockRunner:
@@ -36,34 +36,34 @@ class StockRunner:
         self._model = model
 
     def advance(self, running: list[Slot]) -> None:
-        config = self._model.config
-        longest = max(len(slot.live.prompt) + slot.live.sampling.max_length for slot in running)
+        config, every = self._model.config, [slot.generation for slot in running]
+        longest = max(len(one.prompt) + one.sampling.max_length for one in every)
         # From `floor_scale` tokens on, Llama 4 scales a query by its index in the row, which counts padding.
         counts_padding = getattr(config, "attn_temperature_tuning", False) and longest >= config.floor_scale
         pads = self._model.route.pads and not counts_padding
         batches = defaultdict(list)
-        for live in (slot.live for slot in running):
-            batches[0 if pads else len(live.prompt) + len(live.ids)].append(live)
-        for episodes in batches.values():
-            self._take_turns(episodes)
+        for generation in every:
+            batches[0 if pads else len(generation.prompt) + len(generation.ids)].append(generation)
+        for generations in batches.values():
+            self._sample_turn(generations)
 
-    def _take_turns(self, episodes: list[Generation]) -> None:
-        model, contexts = self._model, [(*live.prompt, *live.ids) for live in episodes]
+    def _sample_turn(self, generations: list[Generation]) -> None:
+        model, contexts = self._model, [(*one.prompt, *one.ids) for one in generations]
         ids, mask = self._left_padded(contexts)
 
         def our_choice(_: Tensor, logits: Tensor) -> Tensor:
-            tokens = sample_next(model, logits, episodes)
+            tokens = sample_next(model, logits, generations)
             return torch.full_like(logits, -torch.inf).scatter_(1, tokens[:, None], 0)
 
         def stopped(*_: object, **__: object) -> Tensor:
-            return torch.tensor([live.stop is not None for live in episodes], device=model.device)
+            return torch.tensor([one.stop is not None for one in generations], device=model.device)
 
         # Rows that have stopped run on, and must not pass the last position that any row is allowed.
-        allowed = max(len(live.prompt) + live.sampling.max_length for live in episodes) - ids.shape[1]
+        allowed = max(len(one.prompt) + one.sampling.max_length for one in generations) - ids.shape[1]
         self._generate(
             ids,
             mask,
-            min(allowed, max(live.tokens_left for live in episodes)),
+            min(allowed, max(generation.tokens_left for generation in generations)),
             logits_processor=LogitsProcessorList([our_choice]),
             stopping_criteria=StoppingCriteriaList([stopped]),
             **self._shared_prefill(contexts),

@@ -1,4 +1,4 @@
-"""Which episode has which place in the cache. An episode waits until a slot and a room are free."""
+"""Assigns the cache's slots. A generation waits until there is one for its prompt and for its completion."""
 
 import heapq
 from collections import deque
@@ -10,7 +10,7 @@ from tetherlm.rollout.generation import Generation
 
 
 class Capacity(NamedTuple):
-    """A slot holds one completion. A room holds one prompt, for up to `seats` episodes at a time."""
+    """The cache has `slots` completions and `prompt_slots` prompts, each shared by up to `group_size`."""
 
     slots: int
     prompt_slots: int
@@ -25,7 +25,7 @@ class PromptSlot:
     index: int
     prompt: Ids = ()
     is_cached: bool = False
-    occupants: int = 0
+    users: int = 0
 
 
 @dataclass(eq=False)
@@ -34,8 +34,12 @@ class Slot:
 
     index: int
     prompt_slot: PromptSlot
-    live: Generation
+    generation: Generation
     cached: int = 0
+
+    @property
+    def uncached(self) -> int:
+        return len(self.generation.ids) - self.cached
 
 
 class Scheduler:
@@ -47,33 +51,28 @@ class Scheduler:
         self._waiting: deque[Generation] = deque()
         self._slots: dict[Generation, Slot] = {}
 
-    def add(self, live: Generation) -> None:
-        self._waiting.append(live)
+    def add(self, generation: Generation) -> None:
+        self._waiting.append(generation)
 
-    def remove(self, live: Generation) -> None:
-        slot = self._slots.pop(live)
-        slot.prompt_slot.occupants -= 1
+    def remove(self, generation: Generation) -> None:
+        slot = self._slots.pop(generation)
+        slot.prompt_slot.users -= 1
         heapq.heappush(self._free, slot.index)
 
     def running(self) -> list[Slot]:
-        """Admits waiting episodes in their order, and returns the slots of all that have not stopped."""
+        """Admits waiting generations in their order, and returns the slots of all that have not stopped."""
         while (
             self._waiting and self._free and (prompt_slot := self._prompt_slot_for(self._waiting[0].prompt))
         ):
-            live = self._waiting.popleft()
-            prompt_slot.occupants += 1
-            self._slots[live] = Slot(heapq.heappop(self._free), prompt_slot, live)
-        return [slot for live, slot in self._slots.items() if not live.stop]
+            generation = self._waiting.popleft()
+            prompt_slot.users += 1
+            self._slots[generation] = Slot(heapq.heappop(self._free), prompt_slot, generation)
+        return [slot for generation, slot in self._slots.items() if not generation.stop]
 
     def _prompt_slot_for(self, prompt: Ids) -> PromptSlot | None:
-        shared = (
-            prompt_slot
-            for prompt_slot in self._prompt_slots
-            if prompt_slot.occupants < self._group_size and prompt_slot.prompt == prompt
-        )
-        prompt_slot = next(shared, None) or next(
-            (prompt_slot for prompt_slot in self._prompt_slots if not prompt_slot.occupants), None
-        )
+        shared = (one for one in self._prompt_slots if one.users < self._group_size and one.prompt == prompt)
+        unused = (one for one in self._prompt_slots if not one.users)
+        prompt_slot = next(shared, None) or next(unused, None)
         if prompt_slot and prompt_slot.prompt != prompt:
             prompt_slot.prompt, prompt_slot.is_cached = prompt, False
         return prompt_slot

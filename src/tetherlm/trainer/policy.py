@@ -16,7 +16,7 @@ from tetherlm.errors import InputError
 from tetherlm.memory.costs import forward_token_bytes
 from tetherlm.memory.plan import Plan, Workload
 from tetherlm.memory.planner import Planner
-from tetherlm.models.forward.language_model import Features, LanguageModel
+from tetherlm.models.forward.language_model import HeadInputs, LanguageModel
 from tetherlm.models.io.source import ModelSource
 from tetherlm.ops.episode import Episode
 from tetherlm.ops.head import exact_kl
@@ -149,7 +149,7 @@ class Policy:
     @contextmanager
     def sampling(self) -> Iterator[None]:
         """Rollouts go inside this, where a sharded model is gathered. Every process enters it."""
-        with self.model.lending():
+        with self.model.gathered_weights():
             try:
                 yield
             finally:
@@ -275,14 +275,14 @@ def _exact_kl(
     temperature: float,
     plan: Plan,
 ) -> float:
-    def logits(model: LanguageModel, features: Features, rows: Tensor, span: slice) -> Tensor:
+    def logits(model: LanguageModel, features: HeadInputs, rows: Tensor, span: slice) -> Tensor:
         return model.logits(features.rows[rows[span]], temperature)
 
     total, rows_at_once = 0.0, max(1, plan.head_tile // policy.config.vocab_size)
     singles = [[number] for number in range(len(episodes))]
     for batch in micro_batches(least_sharing(policy, reference), episodes, singles, plan):
         members = [episodes[number] for number in batch.members]
-        ours, theirs = policy.features(members), reference.features(members)
+        ours, theirs = policy.head_inputs(members), reference.head_inputs(members)
         # Episodes that share a context in both models need its KL only once.
         pairs, counts = torch.stack([ours.which, theirs.which]).unique(dim=1, return_counts=True)
         both = partial(logits, policy, ours, pairs[0]), partial(logits, reference, theirs, pairs[1])

@@ -27,7 +27,7 @@ T = TypeVar("T")
 class ShardedModel(LanguageModel):
     """A copy of `whole`, with `masters` in place of its weights of the same names.
 
-    With `takes_weights`, `whole` is left hollow, and has weights again only while `lending`.
+    With `takes_weights`, `whole` is left hollow, and has weights again only inside `gathered_weights`.
     """
 
     def __init__(
@@ -72,7 +72,7 @@ class ShardedModel(LanguageModel):
         self._root.reshard()  # type: ignore[operator]
 
     @contextmanager
-    def lending(self) -> Iterator[None]:
+    def gathered_weights(self) -> Iterator[None]:
         """Gathers the weights into the whole model, in the compute precision. All processes call this."""
         self.reshard()
         originals = dict(self._whole.module.named_parameters())

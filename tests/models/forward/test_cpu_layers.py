@@ -68,7 +68,7 @@ def test_gradients_added_in_place_equal_autograds(keeps_logits, prefers_onednn, 
     monkeypatch.setattr(linear, "_PREFERS_ONEDNN", prefers_onednn)
     model, episodes = (
         routed(tiny_model(**WIDE, tie_word_embeddings=True)),
-        [*EPISODES, Episode.of([0, 0], [4])],
+        [*EPISODES, Episode([0, 0], [4])],
     )
     weights = dict(model.module.named_parameters())
     expected = torch.autograd.grad(2 * expected_logps(model.module, episodes).mean(), list(weights.values()))

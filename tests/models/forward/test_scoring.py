@@ -167,12 +167,12 @@ def test_entropies_and_logits_are_the_stock_distributions(family):
     logits = torch.cat(
         [
             twin(torch.tensor([one.prompt_ids + one.completion_ids])).logits[0, len(one.prompt_ids) - 1 :][
-                one.sampled_places
+                one.sampled_indices
             ]
             for one in EPISODES
         ]
     )
-    rows, _, which = model.features(EPISODES)
+    rows, _, which = model.head_inputs(EPISODES)
     assert_close(model.logits(rows, 0.5)[which], logits / 0.5)
     assert_close(
         model.score(EPISODES, 0.5, TILE)[1], torch.distributions.Categorical(logits=logits / 0.5).entropy()
@@ -183,7 +183,7 @@ def test_each_prefix_and_each_prediction_is_computed_once():
     model, computed = routed(tiny_model()), []
     model.stock.model.embed_tokens.register_forward_pre_hook(lambda _, ids: computed.append(ids[0].numel()))
     episodes = episodes_of(([4, 5, 6], [[7, 8], [7, 8], [7, 9], [10]]), ([4, 5], [[6, 11]]))
-    rows, targets, which = model.features(episodes)
+    rows, targets, which = model.head_inputs(episodes)
     assert computed == [4]
     assert (len(rows), targets[which].tolist()) == (6, [7, 8, 7, 8, 7, 9, 10, 6, 11])
 

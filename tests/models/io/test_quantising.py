@@ -40,7 +40,7 @@ def test_qlora_starts_at_no_kl_resumes_and_merges_into_what_was_trained(base, tm
     assert first["kl"] == 0 != last["kl"] and record(tmp_path / "run")["path"] == "fast"
     sample = logged(tmp_path / "run", "samples")[-1]
     quantised = in_four_bits(base)
-    episode = Episode.of(sample["prompt_ids"], sample["completion_ids"])
+    episode = Episode(sample["prompt_ids"], sample["completion_ids"])
     assert sample["ref_logprob"] == pytest.approx(expected_logps(quantised, [episode]).sum().item(), abs=1e-3)
 
     expected = expected_logps(PeftModel.from_pretrained(quantised, adapter), EPISODES)

@@ -90,7 +90,7 @@ def probe_episodes(
         return torch.randint(min(model.config.vocab_size, 2000), (count,), generator=generator).tolist()
 
     groups = [list(map(ids, group)) for group in lengths]
-    return [Episode.of(prompt, completion) for prompt, *completions in groups for completion in completions]
+    return [Episode(prompt, completion) for prompt, *completions in groups for completion in completions]
 
 
 class _Survey(TreeLayout):

@@ -13,14 +13,14 @@ from transformers.activations import SiLUActivation
 from transformers.pytorch_utils import Conv1D
 
 from tetherlm.models.forward.hook import ForwardPass, current_pass
-from tetherlm.models.forward.overrides import Override
+from tetherlm.models.forward.patches import ForwardPatch
 from tetherlm.ops.linear import embedding, gains_from_linear, linear
 from tetherlm.ops.native.pointwise import rms_norm, rotate, swiglu
 
 _ROTARY = "apply_rotary_pos_emb"
 
 
-class Linear(Override[nn.Linear]):
+class Linear(ForwardPatch[nn.Linear]):
     @staticmethod
     def serves(module: nn.Module) -> bool:
         return type(module) in (nn.Linear, Conv1D) and gains_from_linear(module.get_parameter("weight"))
@@ -32,7 +32,7 @@ class Linear(Override[nn.Linear]):
         )
 
 
-class Embedding(Override[nn.Embedding]):
+class Embedding(ForwardPatch[nn.Embedding]):
     @staticmethod
     def serves(module: nn.Module) -> bool:
         is_plain = type(module) is nn.Embedding and not (module.max_norm or module.scale_grad_by_freq)
@@ -42,7 +42,7 @@ class Embedding(Override[nn.Embedding]):
         return embedding(ids, self.module.weight, self.module.padding_idx)
 
 
-class Norm(Override[nn.Module]):
+class Norm(ForwardPatch[nn.Module]):
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
         self._offset = _norm_offset(type(module)) or 0.0
@@ -58,7 +58,7 @@ class Norm(Override[nn.Module]):
         return rms_norm(inputs, weight, getattr(self.module, "eps" if offset else "variance_epsilon"), offset)
 
 
-class GatedMlp(Override[nn.Module]):
+class GatedMlp(ForwardPatch[nn.Module]):
     @staticmethod
     def serves(module: nn.Module) -> bool:
         is_silu = type(getattr(module, "act_fn", None)) in (nn.SiLU, SiLUActivation)

@@ -37,7 +37,7 @@ class TokenScores(NamedTuple):
     entropies: Tensor
 
 
-class Features(NamedTuple):
+class HeadInputs(NamedTuple):
     """A row for each distinct context and next token. `which` has the row of each sampled token, in order."""
 
     rows: Tensor
@@ -87,10 +87,11 @@ class LanguageModel:
 
     @property
     def batches_episodes(self) -> bool:
+        """Whether one pass may score several episodes."""
         return True
 
-    def lending(self) -> AbstractContextManager[None]:
-        """Inside this, the model that was opened has the current weights, for sampling."""
+    def gathered_weights(self) -> AbstractContextManager[None]:
+        """Inside this, the unsharded model has the current weights, for sampling."""
         return nullcontext()
 
     def to_save(
@@ -121,7 +122,7 @@ class LanguageModel:
         keeps_logits: bool = False,
     ) -> TokenScores:
         """About `tile` logits exist at once, unless it `keeps_logits` for the backward pass."""
-        rows, targets, which = self.features(episodes, checkpointing)
+        rows, targets, which = self.head_inputs(episodes, checkpointing)
         if self.route.fast:
             weight, bias, transform = self.head.weight, self.head.bias, self.transform(temperature)
             scores = head_logprobs(
@@ -131,21 +132,21 @@ class LanguageModel:
             scores = logprobs(self.logits(rows, temperature), targets)
         return TokenScores(*(take_rows(values, which) for values in scores))
 
-    def features(self, episodes: Sequence[Episode], checkpointing: bool = False) -> Features:
-        """`logits` turns the rows into distributions."""
+    def head_inputs(self, episodes: Sequence[Episode], checkpointing: bool = False) -> HeadInputs:
+        """Runs the model up to its output layer. `logits` turns the rows into distributions."""
         targets = np.array([token for episode in episodes for token in episode.sampled_ids])
         if not self.route.fast:
             rows = self.run(lambda: self._stock_logits(episodes, checkpointing))
-            return Features(rows, self._tensor(targets), torch.arange(len(rows), device=self.device))
+            return HeadInputs(rows, self._tensor(targets), torch.arange(len(rows), device=self.device))
         tree = self.tree_of([episode.branch for episode in episodes])
         pairs = zip(tree.paths, episodes, strict=True)
-        nodes = np.concatenate([path[len(one.prompt_ids) - 1 :][one.sampled_places] for path, one in pairs])
+        nodes = np.concatenate([path[len(one.prompt_ids) - 1 :][one.sampled_indices] for path, one in pairs])
         vocabulary = len(self.head.weight)
         distinct, which = np.unique(nodes * vocabulary + targets, return_inverse=True)
         nodes, targets = np.divmod(distinct, vocabulary)
         layout = TreeLayout(tree, self.route.backend, self.device)
         hidden = self.run(lambda: self.hidden(layout.ids, layout.positions, layout, checkpointing))
-        return Features(take_rows(hidden, self._tensor(nodes)), self._tensor(targets), self._tensor(which))
+        return HeadInputs(take_rows(hidden, self._tensor(nodes)), self._tensor(targets), self._tensor(which))
 
     def logits(self, rows: Tensor, temperature: float = 1.0) -> Tensor:
         return self.transform(temperature)(self.raw_logits(rows) if self.route.fast else rows)
@@ -193,7 +194,7 @@ class LanguageModel:
             for index, own in zip(members, batch.logits.unbind(), strict=True):
                 first = len(episodes[index].prompt_ids) - 1 - (width - len(own))
                 logits[index] = own.index_select(
-                    0, self._tensor(np.array(episodes[index].sampled_places) + first)
+                    0, self._tensor(np.array(episodes[index].sampled_indices) + first)
                 )
         return torch.cat([logits[index] for index in range(len(episodes))])
 

@@ -11,7 +11,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tetherlm.models.forward.cpu_layers import Embedding, GatedMlp, Linear, Norm, fused_rotary
 from tetherlm.models.forward.hook import ForwardPass, current_pass
-from tetherlm.models.forward.overrides import Override
+from tetherlm.models.forward.patches import ForwardPatch
 from tetherlm.models.forward.recurrent import as_mixer, cache_keyword
 from tetherlm.models.forward.route import OptimizationFailed
 from tetherlm.models.io.adapters import without_peft
@@ -20,14 +20,14 @@ from tetherlm.ops.compiling import compiled
 
 @contextmanager
 def our_forwards(model: nn.Module) -> Iterator[None]:
-    kinds: tuple[type[Override[Any]], ...] = _Layer, _Recurrent, Linear, Embedding, Norm, GatedMlp
+    kinds: tuple[type[ForwardPatch[Any]], ...] = _Layer, _Recurrent, Linear, Embedding, Norm, GatedMlp
     added = []
     for part in model.modules():
-        if not isinstance(part.forward, Override) and (
+        if not isinstance(part.forward, ForwardPatch) and (
             kind := next((one for one in kinds if one.serves(part)), None)
         ):
-            part.forward = override = kind(part)
-            added.append(override)
+            part.forward = patch = kind(part)
+            added.append(patch)
     try:
         with (
             fused_rotary(without_peft(model).get_decoder())
@@ -36,18 +36,18 @@ def our_forwards(model: nn.Module) -> Iterator[None]:
         ):
             yield
     finally:
-        for override in added:
-            override.remove()
+        for patch in added:
+            patch.remove()
 
 
 def remove_our_forwards(model: nn.Module) -> None:
     """For a deep copy, which has its own. Each refers back to its module, and so would keep it in memory."""
     for part in model.modules():
-        if isinstance(part.forward, Override):
+        if isinstance(part.forward, ForwardPatch):
             part.forward.remove()
 
 
-class _Recurrent(Override[nn.Module]):
+class _Recurrent(ForwardPatch[nn.Module]):
     @staticmethod
     def serves(module: nn.Module) -> bool:
         return cache_keyword(module) is not None
@@ -64,7 +64,7 @@ class _Recurrent(Override[nn.Module]):
         return running.layout.mix(as_mixer(self.stock, self._keyword), hidden_states[0])[None]
 
 
-class _Layer(Override[nn.Module]):
+class _Layer(ForwardPatch[nn.Module]):
     @staticmethod
     def serves(module: nn.Module) -> bool:
         return isinstance(module, GradientCheckpointingLayer)

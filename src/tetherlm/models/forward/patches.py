@@ -1,4 +1,4 @@
-"""Our forwards for a model's modules are set on the instances, and act only during a pass of ours."""
+"""Replaces the forward of one module, on the instance, and only for our own passes."""
 
 from typing import Any, Generic, TypeVar
 
@@ -9,20 +9,21 @@ from tetherlm.models.forward.hook import ForwardPass, current_pass
 Module = TypeVar("Module", bound=nn.Module)
 
 
-class Override(Generic[Module]):
+class ForwardPatch(Generic[Module]):
     """Takes the place of `module.forward`, which it keeps as `stock`."""
 
     def __init__(self, module: Module) -> None:
         self.module, self.stock = module, module.forward
-        self._was_its_own = "forward" in vars(module)
+        self._was_on_instance = "forward" in vars(module)
 
     @staticmethod
     def serves(module: nn.Module) -> bool:
+        """Whether this patch applies to `module`."""
         return False
 
     def remove(self) -> None:
         del self.module.forward
-        if self._was_its_own:
+        if self._was_on_instance:
             self.module.forward = self.stock
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
