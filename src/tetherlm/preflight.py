@@ -13,7 +13,7 @@ from tetherlm.corpus.corpus import Corpus, is_store
 from tetherlm.episodes.user_code import UserCode
 from tetherlm.errors import InputError, RunError
 from tetherlm.progress import Callback, Progress, display
-from tetherlm.prompts.prompt_set import check_source
+from tetherlm.prompts.prompt_set import check_source, files_in
 from tetherlm.readers import expand_paths
 from tetherlm.runs.output_file import check_output
 from tetherlm.runs.result import DryRun, RunResult
@@ -91,7 +91,7 @@ def pretrain(
 def evaluate(settings: EvalSettings, tokenizer: Any = None) -> dict[str, Any]:
     with _running() as progress:
         check_source(settings.prompts)
-        check_output(settings, settings.prompts)
+        check_output(settings, files_in(settings.prompts))
         code = UserCode.load(settings)
         _require_reward(code, settings.reference)
         progress("Starting")
@@ -106,7 +106,7 @@ def generate(settings: GenerateSettings, tokenizer: Any = None) -> list[dict[str
     with _running() as progress:
         if settings.prompts is not None:
             check_source(settings.prompts)
-        check_output(settings, settings.prompts)
+        check_output(settings, files_in(settings.prompts))
         progress("Starting")
         from tetherlm.jobs.generate import generate
 

@@ -2,8 +2,10 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from tests.chat.templates import chat_for, example, schema
 from tests.tiny import byte_tokenizer, tiny_tokenizer
-from tetherlm.chat.format import ChatFormat, ChatPrompt
+from tetherlm.chat.format import ChatFormat
+from tetherlm.chat.messages import ChatPrompt
 from tetherlm.chat.text_codec import TextCodec
 from tetherlm.errors import InputError
 from tetherlm.settings import ChatOptions
@@ -106,3 +108,23 @@ def test_a_template_that_raises_names_the_row():
     tokenizer.chat_template = "{{ raise_exception('Roles must alternate') }}"
     with pytest.raises(InputError, match=r"a\.jsonl:1.*Roles must alternate"):
         encoded([HI], tokenizer)
+
+
+def test_a_message_that_the_template_would_drop_is_refused():
+    template = "{% for m in messages if m.role != 'system' %}{{ m.content }}<|im_end|>{% endfor %}"
+    with pytest.raises(InputError, match=r"a\.jsonl:1.*leaves out a system message"):
+        encoded(["hi"], byte_tokenizer(template), system_prompt="be brief")
+
+
+def test_a_template_that_takes_only_parts_of_text_gets_them():
+    assert "hi" in encoded(["hi"], byte_tokenizer("smolvlm"))[0].split("Ġ")[-1]
+
+
+def test_a_rows_schema_is_shown_for_the_function_of_the_same_name():
+    own, other, in_row = schema("find", text="string"), schema("sort"), schema("find", query="string")
+    row = example("hi", tools=[in_row])
+    assert chat_for("qwen2_5").prompt_of(row, [own, other]).tools == [in_row, other]
+
+
+def test_a_column_of_tools_names_is_not_for_the_model():
+    assert not chat_for("smollm2").prompt_of(example("hi", tools=["find", "sort"])).tools

@@ -1,46 +1,51 @@
-"""Which tokens an example teaches, on real chat templates."""
+"""Which tokens an example teaches, in each layout of data."""
 
 import json
-from contextlib import ExitStack
+import re
+from contextlib import closing
+from unittest import mock
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from tests.tiny import byte_tokenizer, tiny_model, tiny_tokenizer, trl_template
+from tests.chat.templates import TOOLS, assistant, chat_for, example, result, tokenizer_for, user
+from tests.tiny import byte_tokenizer, tiny_tokenizer
 from tetherlm.chat.format import ChatFormat
-from tetherlm.chat.sft_encoder import SftEncoder
 from tetherlm.errors import InputError
-from tetherlm.jobs.sft.examples import ExampleLoader
-from tetherlm.models.io.source import ModelSource
-from tetherlm.progress import no_progress
-from tetherlm.settings import SftSettings
+from tetherlm.prompts.examples import ExampleColumns
+from tetherlm.prompts.prompt_set import load_prompts
+from tetherlm.settings import ChatOptions, ColumnOptions
 
-MODEL = tiny_model(vocab_size=300, max_position_embeddings=4096, eos_token_id=None)
 QWEN = byte_tokenizer("qwen2_5")
-CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+CALL = {"name": "find", "arguments": {"text": "x"}}
+CALLED = '<tool_call>\n{"name": "find", "arguments": {"text": "x"}}\n</tool_call><|im_end|>'
+DEEP = "[" * 1000 + "]" * 1000
 
 
 def turns(*contents):
-    return [
-        {"role": ("user", "assistant")[place % 2], "content": text} for place, text in enumerate(contents)
-    ]
+    return [(user, assistant)[place % 2](text) for place, text in enumerate(contents)]
 
 
-def episodes_of(row, tokenizer=QWEN, **options):
-    settings, source = (
-        SftSettings(model="m", examples=[], output_dir="o", **options),
-        ModelSource(MODEL, tokenizer),
+def marked(*rows, tokenizer=QWEN, **options):
+    """Each episode's text, with what is learned in [[ ]]."""
+    chat, texts = ChatFormat(tokenizer, ChatOptions(), [tokenizer.eos_token_id]), []
+    examples = load_prompts(
+        list(rows), ColumnOptions(**options), accept=lambda rows: [True] * len(rows), columns=ExampleColumns
     )
-    encoder = ChatFormat(tokenizer, settings, source.end_ids())
-    lessons = SftEncoder(encoder)
-    with ExitStack() as stack:
-        [example] = ExampleLoader(settings, source, lessons).load([row], stack, no_progress)
-        return lessons.episodes(example)
+    with closing(examples):
+        for episode in (episode for row in examples for episode in chat.episodes(row)):
+            text = tokenizer.decode(episode.prompt_ids)
+            for token, learned in zip(episode.completion_ids, episode.mask, strict=True):
+                text += f"[[{tokenizer.decode(token)}]]" if learned else tokenizer.decode(token)
+            texts.append(text.replace("]][[", ""))
+    return texts
 
 
-def learned(row, tokenizer=QWEN, **options):
-    return [tokenizer.decode(one.sampled_ids) for one in episodes_of(row, tokenizer, **options)]
+def learned(*rows, **options):
+    return ["".join(re.findall(r"(?s)\[\[(.*?)\]\]", text)) for text in marked(*rows, **options)]
+
+
+def sharegpt(*pairs):
+    return {"conversations": [{"from": role, "value": value} for role, value in pairs]}
 
 
 @pytest.mark.parametrize(
@@ -48,111 +53,267 @@ def learned(row, tokenizer=QWEN, **options):
     [
         ({"messages": turns("q", "a", "r", "b", "unanswered")}, "a<|im_end|>b<|im_end|>"),
         ({"messages": turns("q", "worked"), "answer": "7"}, "worked<|im_end|>"),
-        ({"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}]}, "a<|im_end|>"),
-        ({"prompt": turns("q", "a", "r"), "completion": turns("", "b")[1:]}, "b<|im_end|>"),
+        (sharegpt(("human", "q"), ("gpt", "a")), "a<|im_end|>"),
+        ({"prompt": turns("q", "a", "r"), "completion": [assistant("b")]}, "b<|im_end|>"),
+        ({"prompt": turns("q", "a", "r"), "completion": turns("q", "a", "r", "b")}, "b<|im_end|>"),
         ({"prompt": turns("q", "It is"), "completion": " 7"}, " 7<|im_end|>"),
         ({"instruction": "q", "input": "i", "output": "a"}, "a<|im_end|>"),
         ({"problem": "q", "answer": 7, "solution": "so 7"}, "so 7<|im_end|>"),
         ({"question": "q", "answer": 7}, "7<|im_end|>"),
+        ({"prompt": "q", "prompt_id": "f0", "messages": turns("q", "a", "r", "b")}, "a<|im_end|>b<|im_end|>"),
+        ({"query": "q", "tools": json.dumps([{"name": "find"}]), "answers": json.dumps([CALL])}, CALLED),
+        ({"messages": [user("q") | {"id": 1}, assistant("a", id=2, parent_id=1)]}, "a<|im_end|>"),
         ({"text": "once upon"}, "nce upon<|im_end|>"),
+        ({"text": "once upon<|im_end|>"}, "nce upon<|im_end|>"),
+        ({"text": "once upon<|im_end|>\n"}, "nce upon<|im_end|>"),
     ],
 )
-def test_every_shape_of_row(row, expected):
+def test_every_layout(row, expected):
     assert learned(row) == [expected]
 
 
 def test_a_model_with_no_template_learns_the_answer_after_the_prompt():
     tokenizer = tiny_tokenizer(bos=True)
-    [episode] = episodes_of({"prompt": "1+1:", "answer": "2"}, tokenizer)
-    assert [tokenizer.decode(ids) for ids in (episode.prompt_ids, episode.completion_ids)] == [
-        "<bos>1+1:",
-        "2<end>",
-    ]
-    assert learned({"text": "abc"}, tokenizer) == ["abc<end>"]
+    assert marked({"prompt": "1+1:", "answer": "2"}, tokenizer=tokenizer) == ["<bos>1+1:[[2<end>]]"]
+    assert marked({"text": "abc"}, tokenizer=tokenizer) == ["<bos>[[abc<end>]]"]
 
 
-@pytest.mark.parametrize(("name", "end"), [("qwen2_5", "<|im_end|>"), ("llama3", "<|eot_id|>")])
-@given(contents=st.lists(st.text("ab\né", min_size=1).map("x{}y".format), min_size=2, max_size=6))
-def test_the_mask_is_that_of_trls_marked_templates_less_the_line_break(name, end, contents):
-    tokenizer, messages = byte_tokenizer(name, end=end), turns(*contents[: len(contents) // 2 * 2])
-    marked = tokenizer.apply_chat_template(
-        messages, chat_template=trl_template(f"{name}_training"), return_assistant_tokens_mask=True
-    )
-    [episode] = episodes_of({"messages": messages}, tokenizer)
-    ids = [*episode.prompt_ids, *episode.completion_ids]
-    assert ids == marked["input_ids"][: len(ids)]
-    theirs = tokenizer.decode(
-        [one for one, own in zip(marked["input_ids"], marked["assistant_masks"], strict=True) if own]
-    )
-    assert tokenizer.decode(episode.sampled_ids) == theirs.replace(f"{end}\n", end)
-
-
-def test_a_template_that_drops_earlier_thoughts_teaches_each_turn_in_its_own_context():
-    tokenizer = byte_tokenizer("qwen3")
-    first, second = episodes_of({"messages": turns("q", "<think>\none\n</think>\n\na", "r", "b")}, tokenizer)
-    assert tokenizer.decode(first.sampled_ids) == "<think>\none\n</think>\n\na<|im_end|>"
-    assert "one" not in tokenizer.decode(second.prompt_ids) and tokenizer.decode(second.sampled_ids).endswith(
-        "b<|im_end|>"
-    )
-
-
-@pytest.mark.parametrize("arguments", [{"a": 1}, json.dumps({"a": 1})])
-def test_calls_are_learned_and_results_and_schemas_are_only_seen(arguments):
-    call = CALL | {"function": {"name": "add", "arguments": arguments}}
-    messages = [
-        *turns("q"),
-        {"role": "assistant", "tool_calls": [call]},
-        {"role": "tool", "content": "RESULT<|im_end|>"},
-        *turns("", "a")[1:],
-    ]
-    [episode] = episodes_of(
-        {"messages": messages, "tools": [{"type": "function", "function": {"name": "SCHEMA"}}]}
-    )
-    assert (
-        QWEN.decode(episode.sampled_ids)
-        == '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call><|im_end|>a<|im_end|>'
-    )
-    assert "SCHEMA" in QWEN.decode(episode.prompt_ids) and "RESULT" in QWEN.decode(episode.completion_ids)
-    assert episode.completion_ids.count(QWEN.eos_token_id) == 3
-
-
-def test_what_a_template_leaves_out_is_never_lost_silently(caplog):
-    with pytest.raises(InputError, match=r"leaves out an assistant's tool calls.*chatml-tools"):
-        episodes_of(
-            {"messages": [*turns("q"), {"role": "assistant", "tool_calls": [CALL]}]},
-            tiny_tokenizer(chat=True),
-        )
-    episodes_of({"messages": [*turns("q"), {"role": "assistant", "content": "a", "reasoning_content": "hm"}]})
-    assert "drops or changes part" in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("row", "options", "message"),
-    [
-        ({"question": "q"}, {}, "nothing to learn"),
-        ({"messages": turns("q")}, {}, "nothing to learn"),
-        ({"messages": [*turns("q"), {"role": "assistant", "content": "bad", "weight": 0}]}, {}, "weight 0"),
-        ({"question": "q", "answer": ["a", "b"]}, {}, "no text or assistant turn"),
-        ({"question": "q", "answer": " "}, {}, "no text or assistant turn"),
-        ({"text": "abcdef"}, {"max_length": 6}, "7 tokens, over the limit of 6.*never cut"),
-        ({"text": "a" * 10**6}, {}, "over the limit of 4,096"),
-        ({"text": "abcdef"}, {"max_length": 6, "on_long_prompt": "skip"}, "all 1 examples were skipped"),
-        ({"text": "a"}, {"max_length": 5000}, "above this model's 4,096"),
-    ],
-)
-def test_a_row_that_cannot_be_learned_is_named(row, options, message):
-    with pytest.raises(InputError, match=message):
-        episodes_of(row, **options)
-
-
-def test_a_template_that_holds_the_answer_is_learned_whole_and_not_as_a_prompt_to_copy():
+def test_a_prompt_template_that_holds_the_answer_is_learned_whole():
     row = {"instruction": "q", "output": "a"}
     assert learned(row, prompt_template="Q: {instruction} A: {output}") == [": q A: a<|im_end|>"]
 
 
-def test_a_reply_that_lacks_the_templates_opening_gets_a_warning(caplog):
-    row = {"messages": turns("q", "a")}
-    learned(row)
-    assert "opens it with" not in caplog.text
-    learned(row, byte_tokenizer("olmo3_think"))
-    assert "opens it with '<think>'" in caplog.text
+@pytest.mark.parametrize("off", [0, False, "0.0"])
+@pytest.mark.parametrize(
+    "field", ["weight", "loss", "train", "training", "loss_mask", "step_loss_mask", "loss_weight"]
+)
+def test_a_marked_turn_is_context_but_is_not_learned(field, off):
+    messages = [user("q"), assistant("bad", **{field: off}), user("r"), assistant("good", **{field: 1})]
+    [text] = marked({"messages": messages})
+    assert "\nbad<|im_end|>" in text and re.findall(r"\[\[.*", text) == ["[[good<|im_end|>]]"]
+
+
+@pytest.mark.parametrize("bad", [0, False, "False"])
+def test_a_reply_that_is_labelled_bad_is_never_learned(bad):
+    rows = [
+        {"prompt": "q", "completion": "good", "label": 1},
+        {"prompt": "q", "completion": "bad", "label": bad},
+    ]
+    assert learned(*rows) == ["good<|im_end|>"]
+    with pytest.raises(InputError, match="label is 'n/a'"):
+        learned(*rows, rows[0] | {"label": "n/a"})
+    assert len(learned(*rows, rows[0] | {"label": 2})) == 3
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        {"system": "s", "history": [["h", "i"]], "tools": TOOLS},
+        {"System Prompt": "s", "history": json.dumps([["h", "i"]]), "tool_defs": json.dumps(TOOLS)},
+        {"system": "s", "history": turns("h", "i"), "functions": [tool["function"] for tool in TOOLS]},
+    ],
+)
+def test_system_history_and_tools_columns_are_shown(columns, caplog):
+    messages = [{"role": "system", "content": "s"}, *turns("h", "i", "q")]
+    context = QWEN.apply_chat_template(messages, tools=TOOLS, tokenize=False, add_generation_prompt=True)
+    assert marked({"instruction": "q", "output": "a"} | columns) == [f"{context}[[a<|im_end|>]]"]
+    assert marked({"messages": turns("q", "a")} | columns) == [f"{context}[[a<|im_end|>]]"]
+    assert not caplog.messages
+
+
+def test_a_system_column_that_the_prompt_holds_is_not_shown_twice():
+    system = {"role": "system", "content": "Be brief."}
+    assert marked({"messages": [system, *turns("q", "a")], "system": "Be brief."})[0].count("brief") == 1
+    row = {"system": "Be brief.", "question": "q", "answer": "a"}
+    assert marked(row, prompt_template="{system} {question}")[0].count("brief") == 1
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "llama3_1", "gemma4", "deepseekv3_v5"])
+def test_every_spelling_of_a_call_and_its_result_gives_the_same_tokens(name):
+    def text(calling, answering):
+        return marked(
+            {"messages": [user("q"), calling, answering, assistant("a")]}, tokenizer=tokenizer_for(name)
+        )
+
+    expected = text(assistant("", ("find", {"text": "x"})), result("R"))
+    as_text = CALL | {"arguments": json.dumps(CALL["arguments"])}
+    padded = CALL | {"arguments": {"text": "x", "count": None}}
+    tool = {"role": "tool", "content": "R"}
+    for spelling in [
+        ({"role": "assistant", "tool_calls": [{"type": "function", "function": as_text}]}, tool),
+        ({"role": "assistant", "tool_calls": [{"function": padded, "id": None}], "content": None}, tool),
+        ({"role": "assistant", "tool_calls": json.dumps([CALL])}, tool),
+        (
+            {"role": "assistant", "function_call": as_text},
+            {"role": "function", "name": "find", "content": "R"},
+        ),
+        ({"from": "function_call", "value": json.dumps(CALL)}, {"from": "observation", "value": "R"}),
+        (
+            {"from": "gpt", "value": f"<tool_call>\n{json.dumps(CALL)}\n</tool_call>"},
+            {"from": "tool", "value": "<tool_response>\nR\n</tool_response>"},
+        ),
+    ]:
+        assert text(*spelling) == expected
+
+
+def test_a_null_in_json_text_is_an_argument():
+    call = json.dumps({"name": "find", "arguments": {"text": None}})
+    assert '{"text": null}' in learned(sharegpt(("human", "q"), ("function_call", call)))[0]
+
+
+def test_tools_that_the_system_text_lists_are_not_listed_again():
+    row = sharegpt(("system", f"<tools>{json.dumps(TOOLS)}</tools>"), ("human", "q"), ("gpt", "a"))
+    assert marked(row | {"tools": json.dumps(TOOLS)}) == marked(row)
+
+
+def test_a_developer_message_is_a_system_one_where_the_template_knows_no_other():
+    def text(role):
+        return marked({"messages": [{"role": role, "content": "Be brief."}, *turns("q", "a")]})
+
+    assert text("developer") == text("system")
+
+
+@pytest.mark.parametrize("field", ["thinking", "reasoning", "reasoning_content"])
+@pytest.mark.parametrize("name", ["gptoss", "lfm2_2_5", "gemma4_v5", "qwen3", "deepseek_r1_distill"])
+def test_reasoning_reaches_the_template_under_any_name(name, field):
+    [text] = learned(
+        {"messages": [user("q"), assistant("SAID", **{field: "PONDERED"})]}, tokenizer=tokenizer_for(name)
+    )
+    assert re.findall("PONDERED|SAID", text) == ["PONDERED", "SAID"]
+
+
+def test_a_rows_template_variables_are_used():
+    row, tokenizer = {"messages": turns("q", "a")}, tokenizer_for("qwen3")
+    assert learned(row, tokenizer=tokenizer) == ["<think>\n\n</think>\n\na<|im_end|>"]
+    row["chat_template_kwargs"] = {"enable_thinking": False, "chat_template": "{{ messages }}"}
+    assert learned(row, tokenizer=tokenizer) == ["a<|im_end|>"]
+
+
+def test_a_template_that_drops_earlier_thoughts_teaches_each_turn_in_its_own_context():
+    row = {"messages": turns("q", "<think>\none\n</think>\n\na", "r", "b")}
+    first, second = marked(row, tokenizer=tokenizer_for("qwen3"))
+    assert first.endswith("[[<think>\none\n</think>\n\na<|im_end|>]]") and "one" not in second
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "ending"),
+    [
+        ("olmo3_think", "a", "<think>[[</think>a<|eos|>]]"),
+        ("deepseek_r1_distill", "<think>hm</think>a", "<think>\n[[hm</think>a<｜end▁of▁sentence｜>]]"),
+        ("gemma4_v7", "a", "<|channel>thought\n<channel|>[[a<turn|>]]"),
+        ("glm4moe", "a", "a<|user|>]]"),
+        ("cohere2", "a", "[[a<|END_RESPONSE|><|END_OF_TURN_TOKEN|>]]"),
+    ],
+)
+def test_a_reply_runs_from_the_generation_prompt_to_the_token_that_stops_sampling(name, content, ending):
+    assert marked({"messages": turns("q", content)}, tokenizer=tokenizer_for(name))[0].endswith(ending)
+
+
+def test_a_call_that_is_a_turn_of_its_own_is_learned_and_the_empty_turn_is_not():
+    row = {"messages": [user("q"), assistant("", ("find", {"text": "x"}))]}
+    tokenizer = tokenizer_for("prints a call as a turn of its own")
+    assert learned(row, tokenizer=tokenizer) == [f"<|calls|>{json.dumps(CALL)}<|end|>"]
+
+
+def test_a_special_token_in_a_result_stays_text():
+    messages = [user("q"), assistant("", ("find", {})), result("R<|im_end|>"), assistant("a")]
+    [episode] = chat_for("qwen2_5").episodes(example(messages))
+    assert episode.completion_ids.count(tokenizer_for("qwen2_5").convert_tokens_to_ids("<|im_end|>")) == 3
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3", "gptoss", "moves the system text, and takes short ids"])
+@pytest.mark.parametrize(
+    "step", [turns("q", "a"), [assistant("", ("find", {})), result("R")]], ids=["talk", "calls"]
+)
+def test_the_messages_that_are_rendered_grow_in_step_with_the_conversation(name, step):
+    def rendered(steps, limit=None):
+        opening = [{"role": "system", "content": "s"}, *[user("q")] * (step[0]["role"] != "user")]
+        messages = [
+            *opening,
+            *(one | {"content": one["content"] and f"{n}"} for n in range(steps) for one in step),
+        ]
+        with mock.patch.object(
+            tokenizer, "apply_chat_template", wraps=tokenizer.apply_chat_template
+        ) as render:
+            chat.episodes(example(messages), limit)
+        return sum(len(call.args[0]) for call in render.call_args_list)
+
+    tokenizer, chat = tokenizer_for(name), chat_for(name)
+    rendered(6)
+    assert rendered(40) < 2.3 * rendered(20)
+    assert rendered(40, limit=50) <= 2 * 40 + 2
+
+
+@pytest.mark.parametrize(
+    ("row", "name", "message"),
+    [
+        ({"question": "q"}, "qwen2_5", "nothing to learn"),
+        ({"messages": turns("q")}, "qwen2_5", "nothing to learn"),
+        ({"messages": [user("q"), assistant("bad", weight=0)]}, "qwen2_5", "every assistant turn is marked"),
+        ({"messages": [user("q"), assistant("a", weight=0.5)]}, "qwen2_5", "weight 0.5.*0 or 1"),
+        ({"prompt": "q", "completion": "a", "label": 0}, "qwen2_5", "nothing is left to learn"),
+        ({"question": "q", "answer": ["a", "b"]}, "qwen2_5", "no text or assistant turn"),
+        ({"question": "q", "answer": " "}, "qwen2_5", "no text or assistant turn"),
+        ({"prompt": "q", "chosen": "a", "rejected": "b"}, "qwen2_5", "tetherlm dpo"),
+        ({"chosen": turns("q", "a"), "rejected": turns("q", "b")}, "qwen2_5", "tetherlm dpo"),
+        ({"parent_id": None, "role": "prompter", "text": "q"}, "qwen2_5", "one message of a tree"),
+        (
+            {"messages": [user("q") | {"id": 1}, *[assistant("a", id=2, parent_id=1)] * 2]},
+            "qwen2_5",
+            "a tree",
+        ),
+        (
+            {"messages": [{"role": "system", "content": "s"}, *turns("q", "a")], "system": "t"},
+            "qwen2_5",
+            "differs",
+        ),
+        ({"text": "abc", "system": "s"}, "qwen2_5", "system, history or tools column"),
+        ({"messages": [user("q"), assistant("", ("find", DEEP))]}, "qwen2_5", "nested more than"),
+        ({"messages": turns("q", "a"), "tools": DEEP}, "qwen2_5", "nested more than"),
+        ({"messages": turns("q", "a"), "tools": '[{"name": '}, "qwen2_5", "not a JSON schema"),
+        ({"messages": [user("q"), assistant("", ("find", "{x"))]}, "qwen2_5", "Write the call as JSON"),
+        ({"messages": turns("q", "a"), "tools": TOOLS}, "smollm2", "cannot show tools.*chatml-tools"),
+        (
+            {"messages": [user("q"), assistant("", ("find", {}))]},
+            "smollm2",
+            "leaves out an assistant's tool calls",
+        ),
+        (
+            {"messages": [user("q"), assistant("a", ("find", {}))]},
+            "llama3_1",
+            "leaves out an assistant's text",
+        ),
+        (
+            {"messages": [user("q"), assistant("a", thinking="hm")]},
+            "qwen2_5",
+            "leaves out an assistant's reasoning",
+        ),
+        ({"messages": turns("q", "<think>hm</think>a")}, "deepseekv3_v2", "drops or changes part"),
+        ({"messages": [user("q"), result("R"), assistant("a")]}, "phi4", "leaves out a tool message"),
+    ],
+)
+def test_a_row_that_cannot_be_learned_rightly_is_refused_with_the_cause(row, name, message):
+    with pytest.raises(InputError, match=message):
+        marked(row, tokenizer=tokenizer_for(name))
+
+
+@pytest.mark.parametrize(
+    ("turn", "message"),
+    [
+        ("{{ m.content }}{{ m.content }}", "repeats an assistant's text"),
+        ("{{ m.content }}{{ messages[0].content }}", "another message's text inside"),
+        ("{{ 1 // 0 if m.role == 'assistant' else m.content }}", "template failed"),
+    ],
+)
+def test_a_template_that_would_teach_other_text_is_refused(turn, message):
+    template = "{% for m in messages %}{{ m.role }}:" + turn + "<|im_end|>{% endfor %}"
+    with pytest.raises(InputError, match=message):
+        asks = "{{ 'assistant:' if add_generation_prompt }}"
+        marked({"messages": turns("q", "a")}, tokenizer=byte_tokenizer(template + asks))
+
+
+def test_the_unknown_token_is_never_learned():
+    tokenizer = tiny_tokenizer(chat=True)
+    assert learned({"prompt": "Q", "answer": "a"}, tokenizer=tokenizer) == ["a<end>"]
+    with pytest.raises(InputError, match="vocabulary lacks"):
+        learned({"prompt": "q", "answer": "A"}, tokenizer=tokenizer)

@@ -230,9 +230,11 @@ def test_line_breaks_in_a_typed_template(typed, template):
 def test_what_would_be_misread_is_refused(capsys):
     assert main(["grpo", *task("m"), "--reward", "exact"]) == 2
     assert "--reward is given twice" in capsys.readouterr().err
-    Path("c.toml").write_text('eval_prompts = ["prompts.jsonl"]')
+    Path("c.toml").write_text('eval_prompts = ["prompts.jsonl", "absent.jsonl"]')
     assert grpo("m", "--config", "c.toml") == 2
-    assert "names of files" in capsys.readouterr().err
+    assert "absent.jsonl" in capsys.readouterr().err
+    assert grpo("m", "--eval-prompts", "gone", "lost") == 2
+    assert "gone" in capsys.readouterr().err
     Path("q.csv").write_text("question,answer\nwhy,1\n")
     Path("lines.txt").write_text("one\ntwo\n")
     assert main(["ingest", "q.csv", "--store", "store"]) == 0

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import tetherlm
+from tests.chat.templates import tokenizer_for
 from tests.episodes.scripted import add, call, ids_of, inserted_text, model_for, play, speaking
 from tests.tiny import byte_tokenizer, stock_logps
 from tests.tuning import logged
@@ -184,8 +185,22 @@ def test_a_format_that_a_template_only_describes_is_learnt_too(tmp_path):
 
 
 def test_a_format_that_cannot_be_learnt_is_refused_before_training(tmp_path):
-    with pytest.raises(InputError, match=r"neither JSON nor XML.*response_template"):
-        play(tmp_path, [], byte_tokenizer("lfm2_2_5"), tools=add)
+    with pytest.raises(InputError, match=r"does not show how calls are written.*response_template"):
+        play(tmp_path, [], byte_tokenizer("lfm2"), tools=add)
+
+
+@pytest.mark.parametrize(
+    ("template", "turn"),
+    [
+        ("gptoss", ' to=functions.add<|channel|>commentary json<|message|>{"a": 1, "b": 2}<|call|>'),
+        ("gemma4", "<|tool_call>call:add{a:1,b:2}<tool_call|><|tool_response>"),
+        ("lfm2_2_5", "<|tool_call_start|>[add(a=1, b=2)]<|tool_call_end|><|im_end|>"),
+    ],
+)
+def test_a_call_in_a_models_own_syntax_stops_sampling_and_is_run(tmp_path, template, turn):
+    tokenizer = tokenizer_for(template)
+    sample, _ = play(tmp_path, [tokenizer.encode(turn), "It is 3."], tokenizer, tools=add)
+    assert [message["content"] for message in sample["messages"]] == ["", "3", "It is 3."]
 
 
 @pytest.mark.parametrize("as_text", [False, True])
@@ -202,11 +217,10 @@ def test_a_rows_tools_column_reaches_the_template(tmp_path, as_text):
     assert sample["prompt_ids"] == expected["input_ids"]
 
 
-def test_a_tools_column_that_the_template_cannot_show_gets_a_warning(tmp_path, capsys):
-    play(
-        tmp_path, ["a"], byte_tokenizer("smollm2"), prompts=[{"prompt": "hi", "tools": [{"name": "weather"}]}]
-    )
-    assert "will not see the column 'tools'" in capsys.readouterr().err
+def test_a_tools_column_that_the_template_cannot_show_is_refused(tmp_path):
+    rows = [{"prompt": "hi", "tools": [{"name": "weather"}]}]
+    with pytest.raises(InputError, match=r"cannot show tools.*chatml-tools"):
+        play(tmp_path, ["a"], byte_tokenizer("smollm2"), prompts=rows)
 
 
 def test_the_token_that_completes_a_stop_string_ends_the_completion_and_is_trained_on(tmp_path):

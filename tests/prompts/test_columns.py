@@ -46,15 +46,18 @@ def split(*records, **options):
             [USER],
             None,
         ),
-        ({"prompt": json.dumps([USER, REPLY])}, [USER], "Hello"),
-        ({"prompt": repr([USER, REPLY])}, [USER], "Hello"),
+        ({"messages": json.dumps([USER, REPLY])}, [USER], "Hello"),
+        ({"messages": repr([USER, REPLY])}, [USER], "Hello"),
         ({"prompt": '[{"a": 1}]'}, '[{"a": 1}]', None),
         ({"question": "q", "problem": "q", "target": 1, "gold": 1}, "q", 1),
         ({"prompt": ["Hi"]}, [USER], None),
         ({"messages": [{"from": "human", "value": [{"type": "text", "value": "Hi"}]}]}, [USER], None),
         ({"prompt": [USER, REPLY], "answer": "4"}, [USER, REPLY], "4"),
         ({"prompt": [USER, REPLY], "answer": None}, [USER, REPLY], None),
-        ({"prompt": [USER, REPLY]}, [USER], "Hello"),
+        ({"prompt": [USER, REPLY]}, [USER, REPLY], None),
+        ({"messages": [USER, REPLY], "label": False}, [USER], None),
+        ({"prompt": "q", "completion": "a", "label": False}, "q", None),
+        ({"prompt": "q", "completion": "a", "label": 0}, "q", 0),
         ({"messages": [USER, REPLY], "label": True}, [USER], "Hello"),
         ({"prompt": "q", "completion": "a", "label": "TRUE"}, "q", "a"),
         ({"question": "Is it?", "label": True}, "Is it?", True),
@@ -94,10 +97,9 @@ def test_sharegpts_calls_and_observations_become_tool_turns(encode):
     assert columns["answer"] == "It is 2"
 
 
-def test_replies_that_make_poor_answers_are_pointed_out(caplog):
-    split({"messages": [USER, REPLY], "label": False})
-    split({"messages": [USER, {"role": "assistant", "tool_calls": [{"name": "add"}]}]})
-    assert "'label' marks some replies as bad" in caplog.text and "calls tools" in caplog.text
+def test_the_calls_of_a_final_turn_reach_rewards():
+    calls = [{"name": "add"}]
+    assert split({"messages": [USER, {"role": "assistant", "tool_calls": calls}]})[1]["tool_calls"] == calls
 
 
 def test_a_label_is_the_answer_when_the_reply_that_it_judges_is_in_the_prompt():
@@ -196,9 +198,9 @@ def test_unseen_text_is_named_with_a_template_that_shows_it(caplog, records, opt
 
 
 def test_unseen_text_beside_messages_belongs_in_them(caplog):
-    split({"messages": [USER], "system": "Be brief"})
+    split({"messages": [USER], "story": "Be brief"})
     assert caplog.messages == [
-        "The model will not see column 'system'. If that text is part of the problem, add it to the messages."
+        "The model will not see column 'story'. If that text is part of the problem, add it to the messages."
     ]
 
 
@@ -220,6 +222,8 @@ def test_unseen_text_beside_messages_belongs_in_them(caplog):
         {"answer": "Four.", "text": "### Question:\nHow many pears has Ann?\n### Response:\nFour."},
         {"chosen": [{"role": "user", "content": "How many pears has Ann?"}, REPLY]},
         {"tools": [{"name": "add", "description": "Adds two numbers and returns their sum."}]},
+        {"system": "You are a careful counter of pears.", "history": [["Who is Ann?", "A girl with pears."]]},
+        {"metadata": {"source_dataset": "chain_sum", "terms": [14, 27], "expression": "14 + 27 - 3 * 1"}},
         {"environment": "the orchard with pears"},
     ],
 )

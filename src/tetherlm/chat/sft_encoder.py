@@ -1,151 +1,145 @@
 """An example as episodes. Each assistant turn is learned in the very context that it would be sampled in."""
 
-import json
-import logging
-from contextlib import suppress
+import re
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
 
-from tetherlm.chat.format import ChatFormat, ChatPrompt, DataRow, Rendered
-from tetherlm.chat.template import CHATML_TOOLS, Message, Messages
-from tetherlm.chat.text_codec import unguarded
+from tetherlm.chat.checks import ContentCheck
+from tetherlm.chat.messages import ChatPrompt, Messages, is_unfinished
+from tetherlm.chat.turns import TurnFormat
 from tetherlm.errors import InputError
 from tetherlm.ops.episode import Episode
 from tetherlm.ops.tree import common_length
-from tetherlm.text import excerpt
 
-log = logging.getLogger(__name__)
-
-# A turn's context, and the context with the turn, as text.
-Turn = tuple[Rendered, Rendered]
+# The text that a turn is learned after, and the turn's own.
+Turn = tuple[str, str]
+# With more turns than this, measuring a conversation first costs little beside splitting it.
+_FEW_TURNS = 4
 
 
 class SftEncoder:
-    """A turn's tokens are those that it adds to its context, so a template needs no generation markers."""
+    """Turns share an episode unless the template rewrites earlier ones, as by dropping their reasoning."""
 
-    def __init__(self, chat: ChatFormat) -> None:
-        self._encoder, self._end_ids = chat, (end_ids := chat.end_ids)
-        self._warned: set[str] = set()
-        eos = self._encoder.codec.tokenizer.eos_token_id
-        if eos is None and not end_ids:
-            raise InputError("This model has no token that ends a text. Set its tokenizer's eos_token.")
-        unknown = self._encoder.codec.tokenizer.unk_token_id
-        self._unknown = None if unknown in (eos, *end_ids) else unknown
-        self._end: int = end_ids[0] if eos is None else eos
+    def __init__(self, turns: TurnFormat, check: ContentCheck) -> None:
+        self._turns, self._check = turns, check
+        self._template, self._codec = turns.template, turns.template.codec
 
-    def episodes(self, example: DataRow, limit: int | None = None) -> list[Episode] | None:
-        """Several if the template rewrites earlier turns. None if a text is surely over `limit` tokens."""
-        turns = self._turns(example)
-        if limit and any(self._encoder.codec.surely_exceeds(whole.text, limit) for _, whole in turns):
-            return None
-        is_chat = bool(turns[0][0].text) and self._messages(example) is not None
-        sequences: list[tuple[list[int], list[bool]]] = []
-        for turn in turns:
-            context, whole = self._encoder.encode_rendered(turn)
-            if self._unknown in whole:
-                self._warn_once(
-                    "unknown",
-                    f"{example.location}: the model's vocabulary lacks some of this text, which it therefore "
-                    "sees and learns as its unknown token. Change that text, or use another model.",
-                )
-            start = max(1, common_length(context, whole))
-            ends = [place for place in range(start, len(whole)) if whole[place] in self._end_ids]
-            # What a template puts after the end token is not the model's to write.
-            whole = whole[: ends[0] + 1] if is_chat and ends else whole
-            whole += [self._end] * (len(whole) <= start or whole[-1] not in self._end_ids)
-            mask = [place >= start for place in range(len(whole))]
-            if (
-                sequences
-                and whole[: len(sequences[-1][0])] == sequences[-1][0]
-                and start >= len(sequences[-1][0])
-            ):
-                earlier = sequences.pop()[1]
-                mask[: len(earlier)] = earlier
-            sequences.append((whole, mask))
-        firsts = (mask.index(True) for _, mask in sequences)
-        return [
-            Episode.of(ids[:at], ids[at:], mask[at:])
-            for (ids, mask), at in zip(sequences, firsts, strict=True)
-        ]
-
-    def _messages(self, example: DataRow) -> Messages | None:
-        """The prompt as a conversation, or None for text that is used as it is."""
-        is_text = isinstance(example.prompt, str) and example.columns["answer"] is None
-        return None if is_text else self._encoder.as_messages(ChatPrompt(example.prompt, example.location))
-
-    def _turns(self, example: DataRow) -> list[Turn]:
-        answer, messages, template = (
-            example.columns["answer"],
-            self._messages(example),
-            self._encoder.template,
-        )
-        if messages is None or template is None:
-            assert isinstance(example.prompt, str)
-            if isinstance(answer, list):
-                raise InputError(
-                    f"{example.location}: the answer is a list of messages, but the prompt does not go "
-                    f"through a chat template. Give both as text, or pass "
-                    f"--chat-template-path {CHATML_TOOLS}."
-                )
-            opening = self._encoder.opening
-            context = "" if answer is None else example.prompt
-            return [(Rendered(context, opening), Rendered(example.prompt + (answer or ""), opening))]
-
-        tools, location = self._encoder.with_tools(example).tools, example.location
-        first = 1 if answer is None else len(messages)
+    def episodes(
+        self, messages: Messages, answer: str | Messages | None, prompt: ChatPrompt, limit: int | None
+    ) -> list[Episode] | None:
+        """See `ChatFormat.episodes`."""
         replies = [{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer or []
-        messages, turns = list(map(_with_parsed_arguments, [*messages, *replies])), []
-        for place in (
-            place for place in range(first, len(messages)) if messages[place]["role"] == "assistant"
-        ):
-            before, turn = messages[:place], messages[place]
-            continues = place == first and answer is not None and template.continues(before)
-            context = template.render(before, location, tools, continues=continues)
-            if continues:
-                before, turn = before[:-1], turn | {"content": before[-1]["content"] + turn["content"]}
-            whole = template.render([*before, turn], location, tools, for_reply=False)
-            self._require_shown(
-                turn, unguarded(whole[common_length(context, whole) * (not continues) :]), location
-            )
-            if not whole.startswith(context) and not continues:
-                self._warn_once(
-                    "opening",
-                    f"{location}: when the model is asked for a reply, the chat template opens it with "
-                    f"{excerpt(unguarded(context[common_length(context, whole) :]))}, which this example's "
-                    "reply lacks. So the reply is learned in another context than it will be sampled in. "
-                    "Give the examples reasoning, or change --chat-template-kwargs or --chat-template-path.",
-                )
-            turns.append((Rendered(context, []), Rendered(whole, [])))
-        return turns
-
-    def _require_shown(self, turn: Message, added: str, location: str) -> None:
-        names = [str(call.get("function", call).get("name")) for call in turn.get("tool_calls") or ()]
-        if not all(name in added for name in names):
+        prefill = ""
+        if replies and replies[0]["role"] == "assistant" and is_unfinished(messages):
+            *messages, started = messages
+            prefill = started["content"]
+            replies = [started | replies[0] | {"content": prefill + replies[0]["content"]}, *replies[1:]]
+        if replies:
+            messages = [message | {"weight": 0} for message in messages]
+        messages = self._template.prepare([*messages, *replies], prompt.location)
+        # A conversation's very first message follows no prompt, so it is only context.
+        places = [
+            at for at, one in enumerate(messages) if at and one["role"] == "assistant" and "weight" not in one
+        ]
+        if not places:
             raise InputError(
-                f"{location}: the chat template leaves out an assistant's tool calls, so they cannot be "
-                f"learned. Pass --chat-template-path {CHATML_TOOLS}."
+                f"{prompt.location}: there is nothing to learn, since every assistant turn is marked as not "
+                "to be learned. Remove the row."
             )
-        # A template may move or trim the spaces, and may write the opening tag of thoughts itself.
-        texts = ("".join(str(turn.get(field) or "").split()) for field in ("content", "reasoning_content"))
-        shown = "".join(added.split())
-        if any(text.removeprefix("<think>") not in shown for text in texts):
-            self._warn_once(
-                "dropped",
-                f"{location}: the chat template drops or changes part of an assistant's turn, such as its "
-                "reasoning. Only what it shows is learned; --dry-run prints that.",
-            )
+        last_context = self._template.render(messages[: places[-1]], prompt, add_generation_prompt=True)
+        if limit and self._codec.surely_exceeds(last_context, limit):
+            return None
+        if limit and len(places) > _FEW_TURNS and len(self._codec.encode([last_context])[0]) > limit:
+            return None
+        turns = self._split(messages, places, prompt, last_context, windowed=True)
+        turns = turns or self._split(messages, places, prompt, last_context, windowed=False)
+        if limit and any(self._codec.surely_exceeds(reply, limit) for _, reply in turns):
+            return None
+        if prefill and messages[places[0]]["content"].startswith(prefill):
+            turns[0] = self._after_prefill(*turns[0], prefill)
+        return list(self._tokenize(turns))
 
-    def _warn_once(self, kind: str, message: str) -> None:
-        if kind not in self._warned:
-            self._warned.add(kind)
-            log.warning("%s Later rows are not named.", message)
+    def _split(
+        self, messages: Messages, places: list[int], prompt: ChatPrompt, last_context: str, windowed: bool
+    ) -> list[Turn]:
+        """Each turn's texts. There are none if windows do not give the template's own `last_context`.
+
+        To render all that precedes each turn takes quadratic time. So a window of the latest messages shows
+        how the context changes from one turn to the next, and that change is made to the whole context.
+        """
+        turns: list[Turn] = []
+        context, previous = "", 0
+        for place, window in zip(places, _windows(messages, places, windowed), strict=True):
+            is_whole, new = len(window) == place, place - previous
+            if is_whole and place == places[-1]:
+                seen = last_context
+            else:
+                seen = self._template.render(window, prompt, add_generation_prompt=True)
+            if is_whole:
+                context = seen
+            else:
+                earlier = self._template.render(window[:-new], prompt, add_generation_prompt=True)
+                context = _changed(context, earlier, seen)
+            opening, reply = self._turns.split(seen, window, messages[place], prompt)
+            self._check.require_learned(window, new, messages[place], reply, prompt)
+            turns.append((_changed(context, seen, opening), reply))
+            previous = place
+        return turns if context == last_context else []
+
+    def _after_prefill(self, context: str, reply: str, prefill: str) -> Turn:
+        """Moves the given start of a reply into its context. The template may have changed its spaces."""
+        words = self._template.guarded(prefill.lstrip().removeprefix(self._turns.think_tags[0])).split()
+        found = re.search(r"\s*".join(map(re.escape, words)) + r"\s*" * prefill[-1].isspace(), reply)
+        start = found.end() if found else 0
+        return context + reply[:start], reply[start:]
+
+    def _tokenize(self, turns: Iterable[Turn]) -> Iterator[Episode]:
+        """No token spans an end token, so what turns share up to one is tokenized only once."""
+        ends, text = self._turns.ends, ""
+        ids: list[int] = []
+        mask: list[bool] = []
+        # For each end token in `text`: its first character, the one after it, and its place in `ids`.
+        cuts = [(0, 0, 0)]
+        for context, reply in turns:
+            while not context.startswith(text[: cuts[-1][1]]):
+                cuts.pop()
+            character, after, token = cuts[-1]
+            if after < len(text):
+                yield _episode(ids, mask)
+                mask = [False] * token
+            text = context + reply
+            before, ids[token:] = self._codec.encode([context[character:], text[character:]])
+            start = max(1, token + common_length(before, ids[token:]))
+            mask += [False] * (start - len(mask)) + [True] * (len(ids) - start)
+            spans = [found.span() for found in ends.finditer(text, after)]
+            places = [at for at in range(token + bool(after), len(ids)) if ids[at] in self._turns.end_ids]
+            if len(spans) == len(places):
+                cuts += [(*span, at) for span, at in zip(spans, places, strict=True)]
+        yield _episode(ids, mask)
 
 
-def _with_parsed_arguments(message: Message) -> Message:
-    """OpenAI's format holds a call's arguments as JSON text, which a template would quote a second time."""
-    calls = []
-    for call in message.get("tool_calls") or ():
-        with suppress(ValueError, TypeError, KeyError):
-            call = call | {
-                "function": call["function"] | {"arguments": json.loads(call["function"]["arguments"])}
-            }
-        calls.append(call)
-    return message | {"tool_calls": calls} if calls else message
+def _windows(messages: Messages, places: list[int], windowed: bool) -> Iterator[Messages]:
+    """For each place, the system text and the messages before it that a template may still rewrite."""
+    users = [place for place, message in enumerate(messages) if message["role"] == "user"]
+    replies = [place for place, message in enumerate(messages) if message["role"] == "assistant"]
+    for previous, place in zip([0, *places], places, strict=False):
+        start = replies[max(0, bisect_left(replies, previous) - 1)]
+        asked = bisect_left(users, start)
+        if not (windowed and previous and asked):
+            yield messages[:place]
+            continue
+        user = users[asked - 1]
+        if bisect_left(users, place) > asked:  # A user's turn may change all the calls since the last one.
+            start = user + 1
+        yield [*messages[: users[0]], messages[user], *messages[start:place]]
+
+
+def _changed(text: str, old: str, new: str) -> str:
+    """`text`, which ends as `old` does, with the change that makes `new` of `old`. Else it is empty."""
+    shared = len(old) if new.startswith(old) else common_length(old, new)
+    return text.removesuffix(old[shared:]) + new[shared:] if text and text.endswith(old[shared:]) else ""
+
+
+def _episode(ids: list[int], mask: list[bool]) -> Episode:
+    start = mask.index(True)
+    return Episode(ids[:start], ids[start:], mask[start:])

@@ -1,30 +1,38 @@
-"""A model's chat template: conversations to ids, with every message's text kept as text."""
+"""A model's chat template: messages go to it in the spelling that it reads, and their text stays text."""
 
+import json
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from datetime import datetime
-from functools import cached_property
 from importlib import resources
-from typing import Any
+from itertools import chain, combinations
 
-import jinja2
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
+from tetherlm.chat.messages import ChatPrompt, Message, Messages, link_calls, untagged
 from tetherlm.chat.text_codec import Guard, TextCodec
+from tetherlm.chat.trials import (
+    ANSWERING,
+    ASKING,
+    CALL,
+    CALLING,
+    CALLING_TWICE,
+    KEY,
+    NAME,
+    SAYING,
+    TEXT,
+    TOOLS,
+    VALUE,
+)
 from tetherlm.errors import InputError
 from tetherlm.files import expand_home
+from tetherlm.readers import read_text
 from tetherlm.text import first_line
 
 log = logging.getLogger(__name__)
 
-Message = dict[str, Any]
-Messages = list[Message]
-Schemas = Sequence[Mapping[str, Any]]
-
 CHATML_TOOLS = "chatml-tools"
-# Stands for a message's text in a trial conversation.
-PLACEHOLDER = "placeholder"
 _DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
@@ -32,98 +40,87 @@ class ChatTemplate:
     """`variables` go to the template. One that prints the date gets `today`, which a resumed run repeats."""
 
     def __init__(
-        self,
-        codec: TextCodec,
-        variables: Mapping[str, object] | None = None,
-        today: datetime | None = None,
+        self, codec: TextCodec, variables: Mapping[str, object] | None = None, today: datetime | None = None
     ) -> None:
         self.codec, self.tokenizer = codec, codec.tokenizer
         self._variables, self._today = dict(variables or {}), today or datetime.now()
         self._has_warned = False
+        self._needs: set[str] = set()
+        self._knows_developer = bool(re.search("[\"']developer[\"']", str(self.tokenizer.chat_template)))
+        self._guarded_wholly = self.guarded = Guard(codec.special_texts)
+        self._adopt(("text parts", "empty tools", "empty reasoning"), TEXT, ASKING, SAYING)
+        long_id = CALLING | {"tool_calls": [CALL | {"id": "a_long_trial_id"}]}
+        self._adopt(("short ids", "text arguments"), VALUE, ASKING, long_id, ANSWERING)
+        self.shows_tools = NAME in self.trial(ASKING, tools=True)
+        self.shows_calls = VALUE in self.trial(ASKING, CALLING)
+        self.shows_parallel_calls = self.trial(ASKING, CALLING_TWICE).count(VALUE) > 1
 
-    def render(
-        self,
-        messages: Messages,
-        location: str,
-        tools: Schemas = (),
-        for_reply: bool = True,
-        continues: bool | None = None,
-    ) -> str:
-        """Text for `TextCodec.encode`. By default a reply `continues` a final assistant turn."""
-        guarded = [self._guarded(message, location) for message in messages]
-        continues = for_reply and self.continues(messages) if continues is None else continues
-        return self._apply(
-            guarded,
-            location,
-            tools,
-            add_generation_prompt=for_reply and not continues,
-            continue_final_message=continues,
-        )
+        # A system or assistant turn may hold tags that are no part of the template's frame, such as [THINK].
+        frame = self.trial(ASKING, SAYING, ASKING) + self.trial(ASKING, SAYING)
+        own = (self.tokenizer.eos_token, self.tokenizer.bos_token)
+        self.guarded = Guard([text for text in codec.special_texts if text in frame or text in own])
 
-    @staticmethod
-    def continues(messages: Messages) -> bool:
-        return messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls")
+    def prepare(self, messages: Messages, location: str, reads_tags: bool = True) -> Messages:
+        """A whole conversation as `render` takes it, or any part of it."""
+        messages = untagged(messages) if reads_tags and self.shows_calls else messages
+        return link_calls(messages, location, "short ids" in self._needs)
 
-    @cached_property
-    def frame(self) -> tuple[str, str]:
-        """What the template puts before one user message, and from its end to the start of the reply."""
-        rendered = self._apply(
-            [{"role": "user", "content": PLACEHOLDER}], "A trial prompt", (), add_generation_prompt=True
-        )
-        before, _, after = rendered.rpartition(PLACEHOLDER)
-        return before, after
-
-    @cached_property
-    def turn_end_id(self) -> int | None:
-        """The special token that closes an assistant's turn, if one does."""
-        _, found, after = self._exchange.rpartition(PLACEHOLDER)
-        ending = max(filter(after.lstrip().startswith, self.codec.special_texts), key=len, default=None)
-        return self.tokenizer.convert_tokens_to_ids(ending) if found and ending else None
-
-    def shows_tools(self) -> bool:
-        tool = {"name": "a_trial_tool", "description": "", "parameters": {"type": "object", "properties": {}}}
-        trial = [{"role": "user", "content": "?"}]
-        return "a_trial_tool" in self.render(
-            trial, "A trial with tools", [{"type": "function", "function": tool}]
-        )
-
-    @cached_property
-    def _exchange(self) -> str:
-        trial = [{"role": "user", "content": "?"}, {"role": "assistant", "content": PLACEHOLDER}]
+    def render(self, messages: Messages, prompt: ChatPrompt, **options: bool) -> str:
+        """Text for `TextCodec.encode`. `options` are those of `apply_chat_template`."""
+        spelled = [self._spelled(message, prompt.location) for message in messages]
+        tools = {"tools": list(prompt.tools)} if prompt.tools or "empty tools" in self._needs else {}
+        variables = self._variables | self.guarded({**prompt.variables, **tools})
         try:
-            return self._apply(trial, "A trial conversation", ())
+            # transformers passes no function to a template, so the dates are written into its text.
+            text = self.tokenizer.get_chat_template(
+                self._variables.get("chat_template"), variables.get("tools")
+            )
+            variables["chat_template"] = _DATE.sub(lambda call: repr(self._today.strftime(call[2])), text)
+            return self.tokenizer.apply_chat_template(spelled, tokenize=False, **options, **variables)
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise InputError(
+                f"{prompt.location}: the model's chat template failed: {error}. Check the roles and their "
+                "order, --system-prompt and --chat-template-kwargs."
+            ) from error
+
+    def trial(self, *messages: Message, tools: bool = False, for_reply: bool = False) -> str:
+        """The text of a trial conversation. It is empty if the template refuses that."""
+        prompt = ChatPrompt("", "", TOOLS * (tools or any("tool_calls" in one for one in messages)))
+        try:
+            return self.render(
+                self.prepare(list(messages), "", reads_tags=False), prompt, add_generation_prompt=for_reply
+            )
         except InputError:
-            return ""  # It can still render prompts.
+            return ""
 
-    @cached_property
-    def _guards(self) -> tuple[Guard, Guard]:
-        """For a user's or a tool's text, and for the rest, which may hold tags such as [THINK]."""
-        every, own = self.codec.special_texts, (self.tokenizer.eos_token, self.tokenizer.bos_token)
-        return Guard(every), Guard([text for text in every if text in self._exchange or text in own])
+    def _adopt(self, spellings: tuple[str, ...], expected: str, *messages: Message) -> None:
+        """Takes the fewest of these spellings with which a trial shows `expected`, and no Python dict."""
+        known = self._needs
+        for some in chain.from_iterable(combinations(spellings, count) for count in range(3)):
+            self._needs = known.union(some)
+            if expected in (text := self.trial(*messages)) and f"{{'{KEY}'" not in text:
+                return
+        self._needs = known
 
-    def _guarded(self, message: Message, location: str) -> Message:
-        guarded = self._guards[message["role"] in ("system", "assistant")](message)
-        if guarded != message and not self._has_warned:
+    def _spelled(self, given: Message, location: str) -> Message:
+        is_own = given["role"] in ("system", "developer", "assistant")
+        message = (self.guarded if is_own else self._guarded_wholly)(given)
+        if message != given and not self._has_warned:
             log.warning(
                 "%s: a message holds the text of a special token, which stays text. To pass text that is "
                 "templated already, give it as a string, with --chat off. Later messages are not named.",
                 location,
             )
             self._has_warned = True
-        return guarded  # type: ignore[return-value]
-
-    def _apply(self, messages: Messages, location: str, tools: Schemas, **options: bool) -> str:
-        variables = self._variables | ({"tools": list(tools)} if tools else {})
-        try:
-            # transformers passes no function to a template, so the dates are written into its text.
-            text = self.tokenizer.get_chat_template(variables.get("chat_template"), variables.get("tools"))
-            variables["chat_template"] = _DATE.sub(lambda call: repr(self._today.strftime(call[2])), text)
-            return self.tokenizer.apply_chat_template(messages, tokenize=False, **options, **variables)
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
-            raise InputError(
-                f"{location}: the model's chat template failed: {error}. Check the roles and their order, "
-                "--system-prompt and --chat-template-kwargs."
-            ) from error
+        if message["role"] == "developer" and not self._knows_developer:
+            message["role"] = "system"
+        if (reasoning := message.get("reasoning_content", "")) or "empty reasoning" in self._needs:
+            message |= dict.fromkeys(("reasoning_content", "thinking", "reasoning"), reasoning)
+        if "text parts" in self._needs:
+            message["content"] = [{"type": "text", "text": message["content"]}]
+        for call in message.get("tool_calls", ()) if "text arguments" in self._needs else ():
+            call["function"]["arguments"] = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        return message
 
 
 def read_template(name: str, tokenizer: PreTrainedTokenizerBase) -> str:
@@ -143,7 +140,7 @@ def read_template(name: str, tokenizer: PreTrainedTokenizerBase) -> str:
         path = expand_home(name)
         is_file = path.is_file() or path.suffix in (".jinja", ".j2")
         template = (
-            path.read_text(encoding="utf-8-sig")
+            read_text(path)
             if is_file
             else AutoTokenizer.from_pretrained(path if path.is_dir() else name).get_chat_template()
         )

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
+from typing import Any
 
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerBase
@@ -85,8 +86,8 @@ class Guard:
             f"(?={'|'.join(map(re.escape, sorted(special_texts))) or '(?!)'}).", re.DOTALL
         )
 
-    def __call__(self, value: object) -> object:
-        """In every string of a message."""
+    def __call__(self, value: Any) -> Any:
+        """A copy of a message, with every string in it guarded."""
         if isinstance(value, str):
             return self._starts.sub(rf"\g<0>{_GUARD}", value)
         if isinstance(value, dict):

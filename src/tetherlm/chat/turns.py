@@ -1,164 +1,172 @@
-"""Between two of the model's turns: reading the calls in one, and the tokens that lead to the next."""
+"""Where an assistant's turn starts and ends, as trial conversations show it for one chat template."""
 
 import re
-from collections.abc import Collection, Sequence
-from functools import cached_property
+from collections.abc import Collection, Iterable
 
-from tetherlm.chat.template import CHATML_TOOLS, PLACEHOLDER, ChatTemplate, Message, Messages, Schemas
+from tetherlm.chat import trials
+from tetherlm.chat.messages import ChatPrompt, Message, Messages
+from tetherlm.chat.template import ChatTemplate
+from tetherlm.chat.text_codec import unguarded
+from tetherlm.chat.trials import ANSWERING, ASKING, CALLING, QUESTION, RESULT, SAYING, TEXT, THOUGHT
 from tetherlm.errors import InputError
+from tetherlm.ops.tree import common_length
+from tetherlm.text import excerpt
 
-_NAME, _KEY = "a_trial_tool", "a_trial_key"
-_PARAMETERS = {
-    "type": "object",
-    "properties": {_KEY: {"type": "string", "description": "Text."}},
-    "required": [],
-}
-_SCHEMAS = [
-    {"type": "function", "function": {"name": _NAME, "description": "A tool.", "parameters": _PARAMETERS}}
-]
-_TAG = r"<[^<>\s]+>"
-# A call as a template renders it, or as its instructions to the model describe it.
-_JSON_IN_TAGS = re.compile(rf'({_TAG})\s*\{{"name":[^\n]*"arguments":[^\n]*\}}\s*({_TAG})')
-_XML_PARAMETERS = re.compile(
-    rf"({_TAG})\s*<function={_NAME}>\s*<parameter={_KEY}>.*?</function>\s*({_TAG})", re.DOTALL
-)
-_BARE_JSON = re.compile(rf'\{{"name": "{_NAME}", "(\w+)": \{{')
-# The parser needs only the opening of the turn that it reads.
-_CONTEXT_TOKENS = 64
-_FIX = f"Pass --chat-template-path {CHATML_TOOLS}, and teach the model that format with `tetherlm sft`."
+MARKER = re.compile(r"<[^<>\n]+>|\[/?[A-Z_ ]+\]")
+_UNIT = re.compile(rf"{MARKER.pattern}|\w+|.", re.DOTALL)
 
 
-class Turns:
-    """The token stream is only ever appended to: no earlier turn is rendered or tokenized again."""
+class TurnFormat:
+    """`header` opens a reply, `think_tags` stand around its reasoning, and each of `end_ids` ends it."""
 
-    def __init__(self, template: ChatTemplate, end_ids: Collection[int]) -> None:
-        self._template, self._codec, self._end_ids = template, template.codec, end_ids
-        self._ends = "|".join(re.escape(template.tokenizer.decode([one])) for one in end_ids) or "(?!)"
+    def __init__(self, template: ChatTemplate, declared_end_ids: Collection[int]) -> None:
+        self.template = template
+        # What follows a user's text when a reply is asked for.
+        self.generation_prompt = template.trial(ASKING, for_reply=True).partition(QUESTION)[2]
+        added = {token.content: id_ for id_, token in template.tokenizer.added_tokens_decoder.items()}
+        declared = {text for text, id_ in added.items() if id_ in declared_end_ids}
+        self.text_end, self._call_end, earlier_end = self._find_end_tokens(declared)
+        ends = {*declared, self.text_end, self._call_end}
+        self.end_ids = {*declared_end_ids, *(added[text] for text in ends if text in added)}
+        self.ends, self._closings = any_of(ends), any_of({*ends, earlier_end})
+        self._runs_of_ends = re.compile(rf"({self.ends.pattern})(?:\s*(?:{self.ends.pattern}))*")
 
-    def check(self, with_tools: bool, with_replies: bool) -> None:
-        """Refuses a template that cannot carry such conversations."""
-        if with_tools and not self._template.shows_tools():
-            raise InputError(f"This model's chat template cannot show tools. {_FIX}")
-        trials = [("a tool's result", {"role": "tool", "name": _NAME})] * with_tools
-        for what, message in trials + [("a user's reply", {"role": "user"})] * with_replies:
-            if "a_trial_text" not in self._from_end_token([message | {"content": "a_trial_text"}], "A trial"):
-                raise InputError(
-                    f"This model's chat template cannot show {what} after a turn's end token. {_FIX}"
-                )
-        if with_tools:
-            _ = self._call_format
+        opening = _shared_start(self.generation_prompt, self._text_after(QUESTION, SAYING))
+        self.think_tags = self._find_think_tags(opening)
+        # What closes the user's turn is left out, since a tool's result may close differently.
+        closed = self._closings.search(opening) or MARKER.search(opening)
+        tags, unclosed = any_of(self.think_tags), opening[closed.end() if closed else 0 :].lstrip()
+        self.header = tags.split(unclosed)[0] or tags.split(opening)[0]
 
-    def message(self, ids: Sequence[int], context: Sequence[int], tools: Schemas) -> Message | None:
-        """The turn `ids` with its `tool_calls` and `reasoning_content`, or None if it does not parse."""
-        try:
-            parsed = self._codec.tokenizer.parse_response(
-                list(ids), self._call_format, prefix=list(context[-_CONTEXT_TOKENS:]), tools=list(tools)
-            )
-            for function in (call["function"] for call in parsed.get("tool_calls") or ()):
-                function["arguments"] = {} if function.get("arguments") is None else function["arguments"]
-                if not isinstance(function["name"], str):
-                    return None
-        except (
-            ValueError,
-            TypeError,
-            KeyError,
-            AttributeError,
-            RecursionError,
-        ):  # A model may write anything.
-            return None
-        ending = self._codec.tokenizer.decode(ids[-1:]) if ids[-1] in self._end_ids else ""
-        return parsed | {"content": (parsed.get("content") or "").removesuffix(ending)}
+    def split(self, context: str, before: Messages, turn: Message, prompt: ChatPrompt) -> tuple[str, str]:
+        """The text that `turn` is learned after, and its own text as far as its end token.
 
-    def inserted(self, messages: Messages, location: str, system: Messages) -> list[int]:
-        """What follows a turn's end token: these tool results or this reply, and the next turn's opening.
-
-        The `system` message can change that opening, as SmolLM3's /no_think does.
+        `context` is what the template gives when it is asked for a reply to the messages `before`.
         """
-        # With the end token, so that what follows is tokenized as it is in the middle of a text.
-        return self._codec.encode([self._from_end_token(messages, location, system)])[0][1:]
-
-    def _from_end_token(self, messages: Messages, location: str, system: Sequence[Message] = ()) -> str:
-        is_result = messages[0]["role"] == "tool"
-        turn = _calling(messages[0]["name"]) if is_result and self._renders_calls else _saying()
-        text = self._after_question([turn, *messages], location, system=system)
-        found = re.search(f"{PLACEHOLDER}.*?({self._ends})", text, re.DOTALL)
-        return text[found.start(1) :] if found else ""
-
-    def _after_question(
-        self,
-        messages: Messages,
-        location: str = "A trial",
-        for_reply: bool = True,
-        system: Sequence[Message] = (),
-    ) -> str:
-        conversation = [*system, {"role": "user", "content": "a_trial_question"}, *messages]
-        has_calls = any(one["role"] == "tool" or "tool_calls" in one for one in messages)
-        text = self._template.render(conversation, location, _SCHEMAS * has_calls, for_reply)
-        return text.partition("a_trial_question")[2]
-
-    @cached_property
-    def _renders_calls(self) -> bool:
-        """Some templates leave the calls to the turn's text, and only describe their form."""
-        return PLACEHOLDER in self._after_question([_calling(_NAME)], for_reply=False)
-
-    @cached_property
-    def _call_format(self) -> dict[str, object]:
-        """A response template for `parse_response`: the tokenizer's own, or one learnt from a call."""
-        if own := getattr(self._codec.tokenizer, "response_template", None):
-            return own
-        rendered = self._after_question([_calling(_NAME)], for_reply=False)
-        if not self._renders_calls:
-            rendered = self._template.render([{"role": "user", "content": "?"}], "A trial", _SCHEMAS)
-        content: dict[str, object] = {"close_pattern": rf"(?:{self._ends})\s*", "content": "text"}
-        named = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
-        calls: dict[str, object]
-        if found := _XML_PARAMETERS.search(rendered):
-            each = r"<parameter=(?P<key>[^>\n]+)>\s*(?P<value>.*?)\s*</parameter>"
-            calls = {
-                "open_pattern": rf"{re.escape(found[1])}\s*<function=(?P<name>[^>\n]+)>",
-                "close_pattern": rf"{re.escape(found[2])}\s*",
-                "content": "xml-inline",
-                "content_args": {"tag_pattern": each, "value_parser": {"name": "text"}},
-                "transform": named,
-            }
-        elif (found := _JSON_IN_TAGS.search(rendered)) and found[1] in found[2].replace("/", ""):
-            calls = {
-                "open_pattern": rf"\n?{re.escape(found[1])}",
-                "close_pattern": rf"{re.escape(found[2])}\s*",
-                "content": "json",
-                "transform": {"type": "function", "function": "{content}"},
-            }
-            content["content_args"] = {"strip": False}
-        elif found := _BARE_JSON.search(rendered):
-            calls = {
-                "open_pattern": rf'\{{"name":\s*"(?P<name>[^"]+)",\s*"{found[1]}":\s*',
-                "close_pattern": rf"\}}\s*(?:{self._ends})\s*",
-                "content": "json",
-                "transform": named,
-            }
+        whole = self.template.render([*before, turn], prompt)
+        if whole.startswith(context):
+            reply = whole[len(context) :]
         else:
-            raise InputError(
-                "This model writes tool calls in a format that is neither JSON nor XML parameters, and its "
-                f"tokenizer has no response_template that reads them. Give it one, or: {_FIX}"
-            )
-        thinking = {"open": "<think>", "close_pattern": r"</think>\s*", "content": "text"}
-        # What opens a reply, from the line after the one that ends the user's turn.
-        opening = self._template.frame[1].partition("<think>")[0]
-        return {
-            "defaults": {"role": "assistant"},
-            "start_anchor": re.sub(r"^.*\n(?=.)", "", opening) or PLACEHOLDER,
-            "fields": {
-                "reasoning_content": thinking,
-                "tool_calls": calls | {"repeats": True},
-                "content": content,
-            },
-        }
+            context, reply = self._realign(context, whole, before, turn, prompt)
+        # A template may follow the turn's end token with one for the whole document.
+        ends = list(self._runs_of_ends.finditer(reply))
+        if not ends:
+            end = self._call_end if "tool_calls" in turn else self.text_end
+            return context, reply + (end or self.template.tokenizer.eos_token or "")
+        if len(ends) > 1:  # Some templates add a turn of their own after the last.
+            added = self._runs_of_ends.findall(self._with_stand_in(before, prompt)[1])[1:]
+            ends = ends[: len(ends) - len(added)] or ends[:1]
+        # A call may be a turn of its own. The empty one before it would teach the model to say nothing.
+        start = ends[0].end() if len(ends) > 1 and not reply[: ends[0].start()].strip() else 0
+        return context + reply[:start], reply[start : ends[-1].end(1)]
+
+    def after_reply(self, system: Messages, reply: Message, messages: Messages, prompt: ChatPrompt) -> str:
+        """The text from the token that closes `reply`, over `messages`, to the start of the next reply."""
+        template, stand_in = self.template, SAYING
+        if reply.get("tool_calls") and template.shows_calls:
+            calls = template.prepare([reply], prompt.location)[0]["tool_calls"]
+            calls = calls if template.shows_parallel_calls else calls[:1]
+            for call in calls:
+                call["function"]["arguments"] = {trials.KEY: TEXT if call is calls[-1] else trials.VALUE}
+            stand_in = CALLING | {"tool_calls": calls}
+        # Some templates write the tools before the last user turn, but the model has seen them already.
+        prompt = prompt if reply.get("tool_calls") else prompt._replace(tools=())
+        conversation = template.prepare(
+            [*system, ASKING, stand_in, *messages], prompt.location, reads_tags=False
+        )
+        text = template.render(conversation, prompt, add_generation_prompt=True).partition(TEXT)[2]
+        closing = self._closings.search(text)
+        return text[closing.start() :] if closing else ""
+
+    def _realign(
+        self, context: str, whole: str, before: Messages, turn: Message, prompt: ChatPrompt
+    ) -> tuple[str, str]:
+        """For a template that writes what precedes a turn in another way once the turn is there."""
+        stand_in = self._with_stand_in(before, prompt)[0]
+        start = stand_in.rfind(self.header) + len(self.header)
+        _, found, prefill = context.rpartition(self.header) if self.header else ("", "", "")
+        (opens, closes), body = self.think_tags, whole[start:]
+        if self.ends.search(prefill) and whole.startswith(stand_in):  # The reply goes on an earlier turn.
+            return stand_in, whole[len(stand_in) :]
+        if context == stand_in + self.header and whole.startswith(stand_in):  # Only the prompt has a header.
+            return context, whole[len(stand_in) :]
+        if found and whole.startswith(stand_in[:start]):
+            if body.startswith(prefill):
+                return context, body[len(prefill) :]
+            thought, closed, rest = body.lstrip().removeprefix(opens).partition(closes)
+            if prefill.strip() == opens and closed:
+                return context, thought.lstrip() + closes + rest
+            if prefill.strip() == opens:  # The prompt opens a thought that the template does not print.
+                thought = turn.get("reasoning_content") or turn["content"].rpartition(closes)[0]
+                return context, self.template.guarded(
+                    thought.strip().removeprefix(opens).lstrip()
+                ) + closes + body
+            if prefill.rstrip().endswith(closes) and not (closed and thought.strip()):
+                return context, rest.lstrip() if closed else body
+            if prefill.rstrip().endswith(closes) or not prefill.strip():
+                # A reply with reasoning is learned where it is sampled: with no empty thought before it.
+                return context.removesuffix(prefill), body
+        raise InputError(
+            f"{prompt.location}: the chat template prompts with {excerpt(unguarded(context[-60:]))}, "
+            "but does not write a reply after that text, so its tokens cannot be told from the prompt's. "
+            "Change --chat-template-kwargs or --chat-template-path."
+        )
+
+    def _with_stand_in(self, before: Messages, prompt: ChatPrompt) -> tuple[str, str]:
+        """The text before and after a plain reply's."""
+        start, _, end = self.template.render([*before, SAYING], prompt).rpartition(TEXT)
+        return start, end
+
+    def _text_after(self, text: str, *messages: Message) -> str:
+        _, found, after = self.template.trial(ASKING, *messages).rpartition(text)
+        return after if found else ""
+
+    def _find_think_tags(self, opening: str) -> tuple[str, str]:
+        for turn in (SAYING, CALLING):
+            thinking = self._text_after(QUESTION, turn | {"reasoning_content": THOUGHT})
+            before, found, after = thinking.partition(THOUGHT)
+            if found and (tags := MARKER.findall(before)) and (closing := MARKER.search(after)):
+                return before.removeprefix(_shared_start(opening, before)).strip() or tags[-1], closing[0]
+        # A template that prints no reasoning may still start a reply with an empty thought.
+        empty_thought = self.generation_prompt.removeprefix(opening)
+        if len(tags := MARKER.findall(empty_thought)) > 1:
+            return empty_thought.rpartition(tags[-1])[0].strip(), tags[-1]
+        return "<think>", "</think>"
+
+    def _find_end_tokens(self, declared: set[str]) -> tuple[str, str, str]:
+        """Those of a last turn with text, of one with calls, and of an earlier turn. Any may be empty."""
+        special = any_of(self.template.codec.special_texts | declared)
+        last = self._text_after(TEXT, SAYING)
+        earlier = self._text_after(TEXT, SAYING, ASKING).partition(QUESTION)[0]
+        last_call = self._text_after(str(trials.NUMBER), CALLING)
+        earlier_call = self._text_after(str(trials.NUMBER), CALLING, ANSWERING).partition(RESULT)[0]
+
+        def first(text: str) -> str:
+            return found[0] if (found := special.match(text.lstrip())) else ""
+
+        if first(last):
+            closing = special.findall(_shared_start(last, earlier)) or [first(last)]
+            # Some templates always go on to open another turn.
+            usual = closing[0] if last == self.generation_prompt else closing[-1]
+            end = next((token for token in closing if token in declared), usual)
+        else:  # Nothing closes a turn, so the next one's opening does.
+            end = first(earlier)
+            if end and (opening := first(earlier_call.removeprefix(last_call))):
+                return end, opening, end
+        earlier_end = end if end in earlier else first(earlier)
+        # Where no end token comes before a result, the calls have one of their own.
+        in_call = (
+            [] if earlier_end in earlier_call else special.findall(_shared_start(last_call, earlier_call))
+        )
+        return end, in_call[-1] if in_call else end, earlier_end
 
 
-def _saying() -> Message:
-    return {"role": "assistant", "content": PLACEHOLDER}
+def _shared_start(first: str, second: str) -> str:
+    """The start that the texts have in common, in whole words and markers."""
+    units = _UNIT.findall(first)
+    return "".join(units[: common_length(units, _UNIT.findall(second))])
 
 
-def _calling(name: str) -> Message:
-    function = {"name": name, "arguments": {_KEY: PLACEHOLDER}}
-    return {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": function}]}
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest of the texts that are not empty."""
+    return re.compile("|".join(map(re.escape, sorted(filter(None, texts), key=len, reverse=True))) or "(?!)")

@@ -22,6 +22,13 @@ log = logging.getLogger(__name__)
 S = TypeVar("S", bound=Settings)
 
 
+class _FileName(str):
+    """Text that is known to be a path, where a list of strings would be the prompts themselves."""
+
+    def __fspath__(self) -> str:
+        return self
+
+
 def parse_flags(kind: type[S], command: str, arguments: list[str], offers_json: bool) -> tuple[S, bool]:
     """The settings, from the flags and then from `--config`; and whether `--json` was given."""
     fields = [_field(kind, name) for name in kind.model_fields]
@@ -48,6 +55,8 @@ def parse_flags(kind: type[S], command: str, arguments: list[str], offers_json: 
             raise InputError(f"{flag(name)} is given twice. Give it once, with all its values after it.")
     for name in filter(parsed.get, ("prompt_template", "prompt")):
         parsed[name] = _with_line_breaks(parsed[name], name)
+    for name in filter(parsed.get, ("prompts", "eval_prompts", "examples", "eval_examples")):
+        parsed[name] = parsed[name][0] if len(parsed[name]) == 1 else list(map(_FileName, parsed[name]))
     if parsed.get("stop_strings"):
         parsed["stop_strings"] = [_with_line_breaks(one, "stop_strings") for one in parsed["stop_strings"]]
     given = {

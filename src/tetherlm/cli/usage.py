@@ -42,7 +42,7 @@ def flag_type(field: FieldInfo) -> Any:
     annotation = _plain(field.annotation)
     if not _metavar(field):
         return annotation
-    return list[str] if get_origin(annotation) is list else str
+    return list[str] if get_origin(annotation) is list or _metavar(field).endswith("...") else str
 
 
 def _required(kind: type[Settings]) -> dict[str, list[str]]:

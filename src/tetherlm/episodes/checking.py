@@ -4,7 +4,8 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tetherlm.episodes.prompt_builder import PromptBuilder
+from tetherlm.chat.format import ChatFormat
+from tetherlm.episodes.tool_set import ToolSet
 from tetherlm.errors import InputError
 from tetherlm.ops.tree import common_length
 from tetherlm.prompts.prompt_set import Prompt
@@ -69,29 +70,32 @@ class PromptChecker:
 
     def __init__(
         self,
-        prompt_builder: PromptBuilder,
-        judge: RewardSet,
+        chat: ChatFormat,
+        tools: ToolSet,
+        rewards: RewardSet,
         limits: PromptLimits,
         skips_long: bool,
         unknown_id: int | None,
     ) -> None:
-        self._prompt_builder, self._judge, self._limits = prompt_builder, judge, limits
+        self._chat, self._tools, self._rewards, self._limits = chat, tools, rewards, limits
         self._skips_long, self._unknown_id = skips_long, unknown_id
         self.lengths = Lengths()
 
     def __call__(self, prompts: list[Prompt]) -> list[bool]:
         for prompt in prompts:
             try:
-                self._judge.check_row(prompt.columns, prompt.location)
+                self._rewards.check_row(prompt.columns, prompt.location)
             except InputError:
-                self._judge.check_columns(prompt.columns)  # A missing column is the likelier cause.
+                self._rewards.check_columns(prompt.columns)  # A missing column is the likelier cause.
                 raise
-        encoder, context = self._prompt_builder.encoder, self._limits.context
-        rendered = [encoder.render(self._prompt_builder.ask(prompt)) for prompt in prompts]
+        chat, context = self._chat, self._limits.context
+        rendered = [
+            chat.render(chat.prompt_of(prompt, self._tools.schemas_for(prompt))) for prompt in prompts
+        ]
         # Tokenizing the whole of a huge prompt could take more memory than training does.
-        huge = [bool(context and encoder.codec.surely_exceeds(one.text, context)) for one in rendered]
+        huge = [bool(context and chat.codec.surely_exceeds(one.text, context)) for one in rendered]
         encoded = iter(
-            encoder.encode_rendered([one for one, skip in zip(rendered, huge, strict=True) if not skip])
+            chat.encode_rendered([one for one, skip in zip(rendered, huge, strict=True) if not skip])
         )
         return [
             self._fits(prompt, None if skip else next(encoded))
@@ -111,7 +115,7 @@ class PromptChecker:
             )
             self._unknown_id = None
         # An environment may supply the whole prompt.
-        if (ids or not self._prompt_builder.tool_set.factories) and (reason := self._limits.problem(ids)):
+        if (ids or not self._tools.factories) and (reason := self._limits.problem(ids)):
             raise InputError(f"{prompt.location}: {reason}")
         self.lengths.add(ids)
         return True

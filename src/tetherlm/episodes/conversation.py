@@ -3,20 +3,18 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tetherlm.chat.format import ChatPrompt
-from tetherlm.chat.template import Message, Messages
-from tetherlm.chat.text_codec import TextCodec
-from tetherlm.chat.turns import Turns
+from tetherlm.chat.format import ChatFormat
+from tetherlm.chat.messages import ChatPrompt, Message, Messages
 from tetherlm.episodes.environment import EnvironmentSession, Response
 from tetherlm.episodes.trajectory import Trajectory, Transcript
 from tetherlm.rollout.generation import Generation
 
 
 class TurnRules(NamedTuple):
-    """What all of a job's conversations share. With no `turns`, an episode is one turn."""
+    """What all of a job's conversations share."""
 
-    codec: TextCodec
-    turns: Turns | None
+    chat: ChatFormat
+    is_multi_turn: bool
     reads_calls: bool
     max_rounds: int | None
     skips_special_tokens: bool
@@ -28,8 +26,6 @@ class Conversation:
     prompt: ChatPrompt
     session: EnvironmentSession
     generation: Generation
-    # The prompt's system message, if it has one.
-    system: Messages
     messages: Messages = field(default_factory=list)
     _last_turn: list[int] = field(default_factory=list)
     _rounds: int = 0
@@ -46,7 +42,7 @@ class Conversation:
         )
         # The last turn's calls are not run. But `user_reply` still hears it, since a game may be won there.
         may_call = self._rounds != rules.max_rounds or not self.messages[-1].get("tool_calls")
-        is_heard = rules.turns is not None and generation.stop == "end" and may_call
+        is_heard = rules.is_multi_turn and generation.stop == "end" and may_call
         return is_heard and self.session.responds_to(self.messages[-1])
 
     def take_response(self, response: Response) -> list[int]:
@@ -58,13 +54,12 @@ class Conversation:
         self._errors += response.errors
         if not response.messages:
             return []
-        assert self.rules.turns
         # Tokenizing the whole of a huge result could take more memory than training does.
         text = "".join(message["content"] for message in response.messages)
-        if self.rules.codec.surely_exceeds(text, self.generation.tokens_left):
+        if self.rules.chat.codec.surely_exceeds(text, self.generation.tokens_left):
             self._is_cut_off = True
             return []
-        ids = self.rules.turns.inserted(response.messages, self.prompt.location, self.system)
+        ids = self.rules.chat.after_reply(self.prompt, self.messages[-1], response.messages)
         self._is_cut_off = len(ids) >= self.generation.tokens_left
         if len(ids) > self.generation.tokens_left:
             return []
@@ -77,21 +72,19 @@ class Conversation:
             [self.generation.episode],
             last["content"],
             finished=not self._is_cut_off,
-            transcript=Transcript(self.messages, self._calls, self._errors) if rules.turns else None,
+            transcript=Transcript(self.messages, self._calls, self._errors) if rules.is_multi_turn else None,
             text_with_tags=last["content"] if rules.reads_calls else self._text(skips_special_tokens=False),
         )
 
     def _parsed(self) -> Message | None:
-        generation, turns = self.generation, self.rules.turns
-        if not (turns and self.rules.reads_calls):
+        if not self.rules.reads_calls:
             return None
-        return turns.message(
-            generation.turn, [*generation.prompt, *generation.ids[: generation.turn_start]], self.prompt.tools
-        )
+        context = [*self.generation.prompt, *self.generation.ids[: self.generation.turn_start]]
+        return self.rules.chat.parse_reply(self.generation.turn, context, self.prompt.tools)
 
     def _text(self, skips_special_tokens: bool) -> str:
         """Of the last turn, without its end token."""
         turn = self._last_turn
         # An end token that is not special stays, unless tags are kept: it may be a full stop.
         ended = turn[-1] in self.generation.sampling.end_ids and not skips_special_tokens
-        return self.rules.codec.decode(turn[:-1] if ended else turn, skips_special_tokens)
+        return self.rules.chat.codec.decode(turn[:-1] if ended else turn, skips_special_tokens)

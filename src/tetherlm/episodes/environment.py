@@ -8,7 +8,7 @@ from copy import deepcopy
 from functools import partial
 from typing import Any, NamedTuple
 
-from tetherlm.chat.template import Message, Messages
+from tetherlm.chat.messages import Message, Messages
 from tetherlm.episodes.seeding import seeded
 from tetherlm.episodes.tool_set import Function, ToolSet, tool_names
 from tetherlm.errors import RewardError

@@ -9,8 +9,7 @@ from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
-from tetherlm.chat.format import ChatPrompt
-from tetherlm.chat.template import Messages
+from tetherlm.chat.messages import ChatPrompt
 from tetherlm.distributed.world import World
 from tetherlm.episodes.conversation import Conversation
 from tetherlm.episodes.environment import EnvironmentSession, Response
@@ -75,7 +74,7 @@ class EpisodeRunner:
         ]
         seconds = {"rollout_seconds": sampled - started, "reward_seconds": time.perf_counter() - sampled}
         return RolloutResult(
-            groups, logged, seconds | ({"waiting_seconds": waited} if self.task.rules.turns else {})
+            groups, logged, seconds | ({"waiting_seconds": waited} if self.task.rules.is_multi_turn else {})
         )
 
     def _sample(
@@ -85,10 +84,8 @@ class EpisodeRunner:
         environments.close()  # An attempt that ran out of memory has used its environments.
         task, sessions, chat_prompts, keys = self.task, [], [], []
         for prompt in prompts:
-            shown, seed = (
-                task.prompt_builder.ask(prompt),
-                sample_key("environment", *options.seed, prompt.row),
-            )
+            shown = task.chat.prompt_of(prompt, task.tools.schemas_for(prompt))
+            seed = sample_key("environment", *options.seed, prompt.row)
             for place in range(options.num_generations):
                 sessions.append(
                     environments.enter_context(closing(EnvironmentSession(task.tools, prompt, seed)))
@@ -98,14 +95,10 @@ class EpisodeRunner:
         encoded = self._encode(chat_prompts)
         rollout = self.policy.begin_rollout(encoded, options.num_generations, options.params)
         conversations = [
-            Conversation(task.rules, shown, session, rollout.submit(ids, key), self._system_of(shown))
+            Conversation(task.rules, shown, session, rollout.submit(ids, key))
             for shown, session, ids, key in zip(chat_prompts, sessions, encoded, keys, strict=True)
         ]
         return conversations, _take_turns(rollout, conversations)
-
-    def _system_of(self, prompt: ChatPrompt) -> Messages:
-        messages = self.task.chat.as_messages(prompt) if self.task.rules.turns else None
-        return [first for first in (messages or [])[:1] if first["role"] == "system"]
 
     def _encode(self, prompts: list[ChatPrompt]) -> list[Ids]:
         """A prompt that its group shares is encoded once."""

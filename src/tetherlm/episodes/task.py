@@ -5,14 +5,10 @@ import math
 from contextlib import ExitStack, closing
 from datetime import datetime
 
-from tetherlm.chat.template import CHATML_TOOLS
-from tetherlm.chat.turns import Turns
 from tetherlm.distributed.world import World
 from tetherlm.episodes.checking import PromptChecker, PromptLimits
 from tetherlm.episodes.conversation import TurnRules
-from tetherlm.episodes.prompt_builder import PromptBuilder
 from tetherlm.episodes.user_code import UserCode
-from tetherlm.errors import InputError
 from tetherlm.memory.plan import EPISODE_BYTES, SAMPLED_TOKEN_BYTES, Workload
 from tetherlm.models.io.source import ModelSource
 from tetherlm.progress import Progress
@@ -33,13 +29,14 @@ class Task:
     ) -> None:
         self._options, self._source, self.rewards, self.tools = options, source, code.rewards, code.tools
         self.chat = chat = source.chat_format(options, today)
-        self.prompt_builder = PromptBuilder(chat, self.tools)
+        if is_multi_turn := self.tools.has_tools or self.tools.has_replies:
+            chat.check_multi_turn(self.tools.has_tools, self.tools.has_replies)
         self.limits = PromptLimits(source.limit, source.vocab_size, options.max_completion_length)
         skips_long, unknown_id = options.on_long_prompt == "skip", getattr(source.config, "unknown_id", None)
-        self._checker = PromptChecker(self.prompt_builder, self.rewards, self.limits, skips_long, unknown_id)
+        self._checker = PromptChecker(chat, self.tools, self.rewards, self.limits, skips_long, unknown_id)
         self.rules = TurnRules(
-            chat.codec,
-            self._turns(),
+            chat,
+            is_multi_turn,
             self.tools.has_tools,
             options.max_tool_calling_iterations,
             options.skip_special_tokens,
@@ -95,16 +92,3 @@ class Task:
             else reference_source(reference, self._source, trust_remote_code, max_length)
         )
         return ModelSpec(self._source, self.chat, world, workload, max_length, found)
-
-    def _turns(self) -> Turns | None:
-        tools, template = self.tools, self.chat.template
-        if not (tools.has_tools or tools.has_replies):
-            return None
-        if template is None:
-            raise InputError(
-                f"Tools and user_reply need a chat template, but {self.chat.why_no_template}. "
-                f"Pass --chat-template-path {CHATML_TOOLS}, with --chat auto."
-            )
-        turns = Turns(template, self.chat.end_ids)
-        turns.check(tools.has_tools, tools.has_replies)
-        return turns

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
-from tetherlm.chat.template import Messages
+from tetherlm.chat.messages import Messages
 from tetherlm.ops.episode import Episode
 
 

@@ -10,7 +10,8 @@ from itertools import chain
 
 from transformers import PreTrainedTokenizerBase
 
-from tetherlm.chat.format import ChatFormat, ChatPrompt
+from tetherlm.chat.format import ChatFormat
+from tetherlm.chat.messages import ChatPrompt
 from tetherlm.distributed.devices import choose_device
 from tetherlm.distributed.world import World, join_world
 from tetherlm.episodes.checking import PromptLimits

@@ -7,9 +7,9 @@ from typing import Any
 
 from tetherlm.errors import InputError
 from tetherlm.prompts.lookup import MISSING, Column, Sample, as_text, dotted, name_of, shown, value_at
-from tetherlm.prompts.template import Template, names_in
+from tetherlm.prompts.template import PromptTemplate, names_in
 from tetherlm.prompts.unseen import Row, unseen_text
-from tetherlm.readers.messages import Message, messages_in_text, read_messages
+from tetherlm.readers.messages import Message, messages_in_text, read_messages, truth_of
 from tetherlm.readers.names import ANSWER_NAMES, PROMPT_NAMES, REPLY_NAMES, fold
 from tetherlm.readers.records import Record
 from tetherlm.settings import ColumnOptions, flag
@@ -37,7 +37,7 @@ class Columns:
     ) -> None:
         self._may_be_empty = may_be_empty
         self._sample = sample = Sample(located)
-        self._template: Template | None = None
+        self._template: PromptTemplate | None = None
         self._prompt: Column = ()
         self._input: Column = ()
         # Columns that were passed over because they equal the chosen one, each with that one and its role.
@@ -46,22 +46,17 @@ class Columns:
         if options.prompt_template is not None:
             if options.prompt_column is not None:
                 raise InputError("prompt_template and prompt_column both say what the prompt is. Keep one.")
-            self._template = Template(options.prompt_template, sample)
+            self._template = PromptTemplate(options.prompt_template, sample)
         elif options.prompt_column is not None:
             self._prompt = sample.named(options.prompt_column, "prompt_column")
         else:
             self._prompt, self._input = self._usual_prompt(answer)
         self._replies = [reply for row in located if (reply := final_reply(self._whole_prompt(*row)))]
+        self._label = self._find_label(answer)
         self._answer = answer or self._usual_answer()
         # As in TRL, a `prompt` may end in the start of the reply. A conversation ends in a whole one.
-        self._continues_reply = bool(self._answer) and fold(name_of(self._prompt[-1:])) == "prompt"
+        self._continues_reply = fold(name_of(self._prompt[-1:])) == "prompt"
         self._own_key = self._prompt[0] if len(self._prompt) == 1 else None
-        if (
-            type(self) is Columns
-            and not self._answer
-            and any(reply.get("tool_calls") for reply in self._replies)
-        ):
-            logger.warning("A final assistant turn calls tools. Only its text becomes the answer.")
         self._filled: set[str] = set()
         self._warned: set[Column] = set()
         self.look_for_unseen_text(located)
@@ -80,14 +75,18 @@ class Columns:
             prompt = f"the template {excerpt(self._template.text)}"
         elif not self._prompt:
             prompt = "the environment's"
+        if self._replies and self._continues_reply:
+            prompt += ", whose final assistant turn the model continues"
+        elif self._replies and self._answer:
+            prompt += " without its final assistant turn"
         if not self._answer:
             answer = "the answer is the final assistant turn" if has_answers else "there is no answer column"
             return f"the prompt is {prompt}; {answer}"
-        if self._replies and self._continues_reply:
-            prompt += ", whose final assistant turn the model continues"
-        elif self._replies:
-            prompt += " without its final assistant turn"
         return f"the prompt is {prompt}; the answer is column {shown(self._answer)}"
+
+    def is_rejected(self, record: Record) -> bool:
+        """Whether its label says that the record's reply is a bad one."""
+        return bool(self._label) and truth_of(value_at(record, self._label)) is False
 
     def split(self, location: str, record: Record) -> tuple[str | list[Message], Record]:
         """The record's prompt, and its other columns with "answer" among them if it has one."""
@@ -99,14 +98,19 @@ class Columns:
             asking = prompt[:-1] if reply else prompt
             if reply and not self._continues_reply:
                 prompt, answer = asking, reply["content"]
+                if reply.get("tool_calls"):
+                    columns.setdefault("tool_calls", reply["tool_calls"])
             spoken = [turn for turn in asking if turn["role"] != "system"] or asking
             empty = not any(turn["content"].strip() for turn in spoken)
         else:
             empty = not prompt.strip()
         if empty and not self._may_be_empty:
             raise InputError(f"{location}: the prompt is empty. Fill it in, or remove the row.")
+        if self.is_rejected(record):
+            answer = None
         if self._answer:
-            given = value_at(record, self._answer)
+            is_reply = fold(name_of(self._answer)) in REPLY_NAMES
+            given = None if is_reply and self.is_rejected(record) else value_at(record, self._answer)
             columns["answer"] = answer if given is None or given is MISSING else given
         elif answer is not None:
             columns.setdefault("answer", answer)
@@ -127,7 +131,7 @@ class Columns:
 
     def _conversation(self, turns: list[Any], location: str) -> list[Message]:
         if not turns or not all(isinstance(turn, str) for turn in turns):
-            return read_messages(turns, location)
+            return read_messages(turns, location, with_weights=self.learns_answer)
         if len(turns) == 1:
             return [{"role": "user", "content": turns[0]}]
         first, second = (name_of((*self._prompt, index)) for index in (0, 1))
@@ -152,24 +156,30 @@ class Columns:
         )
         return prompt, inputs[0] if inputs else ()
 
+    @property
+    def _in_template(self) -> Collection[Column]:
+        return self._template.fields.values() if self._template else ()
+
+    def _find_label(self, answer: Column) -> Column:
+        """A `label` that judges the reply beside it, as in KTO's data."""
+        taken = [self._prompt, *self._in_template]
+        if not (self._replies or self._called(REPLY_NAMES, taken) or (self.learns_answer and answer)):
+            return ()
+        for label in self._called(["label"], [self._prompt, answer]):
+            if self._are_verdicts(
+                {str(value).lower() for value in self._sample.values(label)} - {"none", ""}
+            ):
+                return label
+        return ()
+
+    def _are_verdicts(self, labels: set[str]) -> bool:
+        """To a reward, 0 and 1 are more likely two classes."""
+        return bool(labels) and labels <= {"true", "false"}
+
     def _usual_answer(self) -> Column:
-        taken = [self._prompt]
-        in_template = self._template.fields.values() if self._template else ()
-        if self._replies or self._called(REPLY_NAMES, taken=[*taken, *in_template]):
-            for label in self._called(["label"], taken):
-                verdicts = {str(value).lower() for value in self._sample.values(label)} - {"none", ""}
-                if verdicts and verdicts <= {"true", "false"}:  # It judges the reply, as in KTO's data.
-                    taken.append(label)
-                    if "false" in verdicts:
-                        logger.warning(
-                            "Column %s marks some replies as bad, but every row is used. Remove those rows "
-                            "if their replies should not count as answers.",
-                            shown(label),
-                        )
         # What a template shows cannot also be the reply to learn: that would teach copying.
-        return self._usual(
-            self.answer_names, "answer", [*taken, *(in_template if self.learns_answer else ())]
-        )
+        taken = [self._prompt, self._label, *(self._in_template if self.learns_answer else ())]
+        return self._usual(self.answer_names, "answer", taken)
 
     def _usual(self, groups: Iterable[Sequence[str]], role: str, taken: Collection[Column]) -> Column:
         for names in groups:
@@ -201,6 +211,8 @@ class Columns:
     def _warn_of_unseen_text(self, located: Sequence[tuple[str, Record]]) -> None:
         rows, is_chat = [], False
         for location, record in located:
+            if self.learns_answer and self.is_rejected(record):
+                continue
             prompt, columns = self.split(location, record)
             if isinstance(prompt, list):
                 prompt, is_chat = "\n".join(turn["content"] for turn in prompt), True

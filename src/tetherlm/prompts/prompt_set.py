@@ -3,9 +3,9 @@
 import itertools
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -78,17 +78,28 @@ class PromptSet:
         return Prompt(record["row"], location, record["prompt"], columns)
 
 
+def files_in(source: Any) -> list[str]:
+    """The files or stores that a source names. There are none if it holds the rows themselves."""
+    names = source if isinstance(source, list | tuple) else [source]
+    if not all(isinstance(name, str | os.PathLike) for name in names):
+        return []
+    # A list of strings may be the prompts. One name of a file among its first says that it is not.
+    is_named = names is not source or any(map(_names_a_file, names[:_BATCH_ROWS]))
+    return list(map(os.fspath, names)) if is_named else []
+
+
+def _names_a_file(name: str | os.PathLike[str]) -> bool:
+    # `Path.is_file` would raise for a long text.
+    return isinstance(name, os.PathLike) or ("." in name and os.path.isfile(name))  # noqa: PTH113
+
+
 def check_source(source: Any) -> None:
-    """Refuse a source that does not exist or cannot hold prompts, without reading it."""
-    if not isinstance(source, str | os.PathLike):
+    """Refuses a source that does not exist or cannot hold prompts, without reading it."""
+    if not (files := files_in(source)):
         check_rows(source)
-        return
-    name = os.fspath(source)
-    if name != STANDARD_INPUT and not is_store(name) and Path(existing_path(name)).is_dir():
-        raise InputError(
-            f"{name} is a folder, but not a corpus store. Name one file of prompts, or join several with: "
-            "tetherlm ingest FILE... --store STORE."
-        )
+    for name in files:
+        if name != STANDARD_INPUT and not is_store(name) and Path(existing_path(name)).is_dir():
+            raise InputError(f"{name} is a folder, but not a corpus store. Name the files in it.")
 
 
 def load_prompts(
@@ -100,17 +111,15 @@ def load_prompts(
     may_be_empty: bool = False,
     columns: type[Columns] = Columns,
 ) -> PromptSet:
-    """Read and check every row of a file, store, list or `datasets.Dataset`.
+    """Reads and checks every row of files, stores, a list or a `datasets.Dataset`.
 
     `accept` sees the rows in batches. It raises `InputError` for a bad one, or returns False to skip it.
     Prompts `may_be_empty`, or have no column, where an environment adds to them.
     """
     check_source(source)
-    is_path = isinstance(source, str | os.PathLike)
-    name = redact(os.fspath(source)) if is_path else f"The {type(source).__name__}"
-    loading = _Loading(name, options, may_be_empty, columns)
-    with _open_records(source, options) as records:
-        corpus = spool_records(loading.stored_rows(records, accept, on_progress))
+    loading = _Loading(options, may_be_empty, columns, accept, on_progress)
+    with closing(loading.stored_rows(files_in(source) or [source])) as rows:
+        corpus = spool_records(rows)
     return PromptSet(corpus, loading.skipped, list(loading.column_names))
 
 
@@ -131,41 +140,66 @@ def _open_records(source: Any, options: ColumnOptions) -> Iterator[LocatedRecord
             yield opened.records()
 
 
+@dataclass
 class _Loading:
-    """One pass over a source, and what it has learned so far."""
+    """One pass over the sources, and what it has learned so far."""
 
-    def __init__(self, name: str, options: ColumnOptions, may_be_empty: bool, kind: type[Columns]) -> None:
-        self.skipped, self._kind = 0, kind
-        self.column_names: dict[str, None] = {}
-        self._name, self._options, self._may_be_empty = name, options, may_be_empty
+    options: ColumnOptions
+    may_be_empty: bool
+    kind: type[Columns]
+    accept: Accept
+    on_progress: Callable[[int], None] | None
+    rows: int = 0
+    skipped: int = 0
+    rejected: int = 0
+    column_names: dict[str, None] = field(default_factory=dict)
 
-    def stored_rows(
-        self, records: LocatedRecords, accept: Accept, on_progress: Callable[[int], None] | None
-    ) -> LocatedRecords:
-        rows, columns = 0, None
+    def stored_rows(self, sources: list[Any]) -> Generator[tuple[str, Record], None, None]:
+        names = [redact(one) if isinstance(one, str) else f"The {type(one).__name__}" for one in sources]
+        for name, source in zip(names, sources, strict=True):
+            with _open_records(source, self.options) as records:
+                yield from self._rows_of(name, records)
+        name, noun = ", ".join(names), self.kind.noun
+        if self.rejected == self.rows:
+            raise InputError(
+                f"{name}: every row's label marks its reply as bad, so nothing is left to learn."
+            )
+        if self.rejected:
+            logger.info(
+                "%s: left out %d of %d rows, whose label marks the reply as bad.",
+                name,
+                self.rejected,
+                self.rows,
+            )
+        if self.skipped + self.rejected == self.rows:
+            raise InputError(
+                f"{name}: all {self.skipped:,} {noun} were skipped as too long. Shorten them, or "
+                f"{'raise --max-length' if self.kind.learns_answer else 'lower --max-completion-length'}."
+            )
+
+    def _rows_of(self, name: str, records: LocatedRecords) -> LocatedRecords:
+        """Each source has its own choice of columns."""
+        first_row, columns = self.rows, None
         while batch := _next_batch(records):
-            columns = columns or self._kind(batch, self._options, self._may_be_empty)
+            columns = columns or self.kind(batch, self.options, self.may_be_empty)
             prompts = [
                 Prompt(row, location, *columns.split(location, record))
-                for row, (location, record) in enumerate(batch, rows)
+                for row, (location, record) in enumerate(batch, self.rows)
+                if not (columns.learns_answer and columns.is_rejected(record))
             ]
             columns.look_for_unseen_text(batch)
             self._give_all_columns(prompts)
-            if not rows:
-                logger.info("%s: %s.", self._name, columns.describe("answer" in self.column_names))
-            rows += len(prompts)
-            kept = [prompt for prompt, keep in zip(prompts, accept(prompts), strict=True) if keep]
+            if self.rows == first_row:
+                logger.info("%s: %s.", name, columns.describe("answer" in self.column_names))
+            self.rows += len(batch)
+            self.rejected += len(batch) - len(prompts)
+            kept = [prompt for prompt, keep in zip(prompts, self.accept(prompts), strict=True) if keep]
             self.skipped += len(prompts) - len(kept)
             yield from self._stored(kept)
-            if on_progress:
-                on_progress(rows)
-        if not rows:
-            raise InputError(f"{self._name} holds no {self._kind.noun}. Add at least one.")
-        if self.skipped == rows:
-            raise InputError(
-                f"{self._name}: all {rows:,} {self._kind.noun} were skipped as too long. Shorten them, or "
-                f"{'lower --max-completion-length' if self._kind is Columns else 'raise --max-length'}."
-            )
+            if self.on_progress:
+                self.on_progress(self.rows)
+        if self.rows == first_row:
+            raise InputError(f"{name} holds no {self.kind.noun}. Add at least one.")
 
     def _give_all_columns(self, prompts: list[Prompt]) -> None:
         names = self.column_names

@@ -17,7 +17,7 @@ def names_in(template: str) -> list[str]:
     return [name for name in _BRACES.findall(template) if name]
 
 
-class Template:
+class PromptTemplate:
     def __init__(self, text: str, sample: Sample) -> None:
         self.text = text
         self.fields: dict[str, Column] = {

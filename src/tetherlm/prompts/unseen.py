@@ -10,16 +10,15 @@ from typing import Any, NamedTuple
 
 from tetherlm.prompts.lookup import Column
 from tetherlm.readers.messages import role_of
-from tetherlm.readers.names import ANY_ANSWER_NAME, fold
+from tetherlm.readers.names import ANY_ANSWER_NAME, CHAT_COLUMN_NAMES, fold
 from tetherlm.readers.records import Record
 
-# The first reaches the chat template, and the second chooses an environment.
-_USED_ELSEWHERE = (("tools",), ("environment",))
 # A reference that was not chosen as the answer may well be a passage.
 _ONLY_ANSWERS = ANY_ANSWER_NAME - {"reference"}
 _SENTENCE_WORDS = 4
-_ROWS_A_CATEGORY = 4
+_ROWS_PER_CATEGORY = 4
 _MOST_INDICES = 6
+_WORDS = re.compile(r"[^\W\d_]{3}")
 _UNSPACED_LETTER = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]")  # Thai, Lao, Japanese, Chinese
 
 
@@ -40,12 +39,20 @@ def unseen_text(rows: Iterable[Row], used: Collection[Column]) -> dict[Column, l
     columns: dict[Column, list[list[_Leaf]]] = defaultdict(list)
     for row in rows:
         leaves: dict[Column, list[_Leaf]] = defaultdict(list)
-        for leaf in _leaves(row.record, (), {*used, *_USED_ELSEWHERE}):
+        elsewhere = [(name,) for name, value in row.record.items() if _is_used_elsewhere(name, value)]
+        for leaf in _leaves(row.record, (), {*used, *elsewhere}):
+            if leaf.place[0] == "metadata" and not _WORDS.search(leaf.text):
+                continue  # Generators such as reasoning-gym keep a problem's numbers there.
             leaves[tuple(key for key in leaf.place if isinstance(key, str))].append(leaf)
         for column, its_leaves in leaves.items():
             if not all(_adds_nothing(leaf.text, row) for leaf in its_leaves):
                 columns[column].append(its_leaves)
     return {column: _fields(column, cells) for column, cells in columns.items() if _is_text(cells)}
+
+
+def _is_used_elsewhere(name: str, value: object) -> bool:
+    is_prose = fold(name) == "history" and isinstance(value, str) and not value.startswith("[")
+    return name == "environment" or (fold(name) in CHAT_COLUMN_NAMES and not is_prose)
 
 
 def _leaves(value: Any, place: Column, used: set[Column], is_lettered: bool = False) -> Iterator[_Leaf]:
@@ -85,7 +92,7 @@ def _is_text(cells: list[list[_Leaf]]) -> bool:
     leaves = [leaf for cell in cells for leaf in cell]
     if any(leaf.is_lettered or _word_count(leaf.text) >= _SENTENCE_WORDS for leaf in leaves):
         return True
-    if 1 < len({tuple(cell) for cell in cells}) <= len(cells) / _ROWS_A_CATEGORY:
+    if 1 < len({tuple(cell) for cell in cells}) <= len(cells) / _ROWS_PER_CATEGORY:
         return False
     return any(_is_phrase(leaf.text) or any(isinstance(key, int) for key in leaf.place) for leaf in leaves)
 

@@ -13,6 +13,10 @@ ANSWER_NAMES = (
     ("answers", "solution", "target", "targets", "expected", "gold", "label", "reference"),
     REPLY_NAMES,
 )
+# Columns that reach the chat template beside the prompt.
+SYSTEM_NAMES = ("system", "system_prompt")
+TOOLS_NAMES = ("tools", "tool_defs", "functions")
+CHAT_COLUMN_NAMES = (*SYSTEM_NAMES, *TOOLS_NAMES, "history", "chat_template_kwargs")
 ANY_PROMPT_NAME = frozenset(name for group in PROMPT_NAMES for name in group)
 ANY_ANSWER_NAME = frozenset(name for group in ANSWER_NAMES for name in group)
 

@@ -1,8 +1,6 @@
 """Reads records from Python objects: lists, generators, data frames and `datasets` objects."""
 
 from collections.abc import Iterable, Mapping, Set
-from os.path import isfile
-from pathlib import Path
 from typing import Any
 
 from tetherlm.errors import InputError
@@ -16,11 +14,6 @@ def check_rows(rows: Any) -> None:
         raise InputError(
             f"The rows are a {type(rows).__name__} with the keys {excerpt(list(rows))}. "
             "Pass one split, such as dataset['train'], or a list with one dict a row."
-        )
-    if isinstance(rows, list) and rows and all(map(_names_a_file, rows)):
-        raise InputError(
-            f"The rows are names of files ({excerpt(rows)}), which would be taken as the prompts themselves. "
-            "Give one path, or join the files with: tetherlm ingest FILE... --store STORE."
         )
     if isinstance(rows, Set):
         raise InputError("The rows are a set, whose order changes from run to run. Pass a list.")
@@ -38,7 +31,3 @@ def python_records(rows: Any) -> LocatedRecords:
     for index, row in enumerate(rows):
         location = f"{name}[{index}]"
         yield location, as_record(json_value(row, location), location)
-
-
-def _names_a_file(row: Any) -> bool:
-    return isinstance(row, str | Path) and "." in str(row) and isfile(row)  # noqa: PTH113  (Path's raises on long text)

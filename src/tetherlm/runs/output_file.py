@@ -12,12 +12,14 @@ from tetherlm.settings import OutputOptions
 Write = Callable[[Iterable[Mapping[str, object]]], None]
 
 
-def check_output(options: OutputOptions, prompts: object) -> None:
+def check_output(options: OutputOptions, inputs: Iterable[str]) -> None:
     if options.output is None:
         return
     with suppress(OSError):  # It need not exist.
         path = expand_home(options.output)
-        if isinstance(prompts, str) and path.exists() and path.samefile(expand_home(prompts)):
+        if path.exists() and any(
+            expand_home(name).exists() and path.samefile(expand_home(name)) for name in inputs
+        ):
             raise InputError(f"{options.output} is the file of prompts. Choose another --output.")
         if path.is_file() and path.stat().st_size and not options.overwrite:
             raise InputError(f"{options.output} exists. Choose another --output, or pass --overwrite.")

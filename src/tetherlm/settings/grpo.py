@@ -65,7 +65,7 @@ class GrpoSettings(LossOptions, KlOptions, RunOptions, TaskOptions):
         "--model HuggingFaceTB/SmolLM2-135M-Instruct --prompts train.jsonl --reward number --output-dir run"
     )
     needs_one_of = (("prompts", "environment_factory"), ("reward", "environment_factory", "reference"))
-    prompts: types.OptionalData = option(None, "The training prompts: a file or a corpus store.")
+    prompts: types.OptionalRows = option(None, "The training prompts: files or a corpus store.")
     prompts_per_step: int = option(16, "Prompts per step, over all processes.", ge=1)
     num_generations: int = option(8, "Completions per prompt: the size of a group.", ge=2)
     dynamic_sampling: int = option(
@@ -75,7 +75,7 @@ class GrpoSettings(LossOptions, KlOptions, RunOptions, TaskOptions):
     learning_rate: float | None = option(
         None, "The learning rate. By default 1e-6, or 1e-5 with LoRA.", ge=0, le=LARGEST
     )
-    eval_prompts: types.OptionalData = option(
+    eval_prompts: types.OptionalRows = option(
         None, "Held-out prompts, evaluated before and after training.", resumable=True, topic="Evaluation"
     )
     log_samples: int = option(

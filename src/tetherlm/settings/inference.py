@@ -44,7 +44,7 @@ class GenerateSettings(OutputOptions, MemoryOptions, PromptOptions, ModelOptions
     topic = "Data"
     model: types.Model = Field(description=MODEL_HELP, kw_only=False)
     prompt: types.Prompt = Field(default="", description="The text to continue or answer.", kw_only=False)  # type: ignore[arg-type]
-    prompts: types.OptionalData = option(None, "Many prompts, instead of one: a file or a corpus store.")
+    prompts: types.OptionalRows = option(None, "Many prompts, instead of one: files or a corpus store.")
     num_generations: int = option(1, "Completions per prompt.", topic="Sampling", ge=1)
 
     @model_validator(mode="after")

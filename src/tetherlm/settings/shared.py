@@ -94,7 +94,7 @@ class TaskOptions(EpisodeOptions, PromptOptions):
     """Prompts, and the rewards that score their completions."""
 
     topic = "Rewards"
-    prompts: types.Data = Field(description="The prompts: a file or a corpus store.")
+    prompts: types.Rows = Field(description="The prompts: files or a corpus store.")
     reward: types.Functions = option(
         None,
         "The reward functions, each number, math, exact, regex:PATTERN, finished, length, "

@@ -16,8 +16,8 @@ class SftSettings(RunOptions, ChatOptions, ColumnOptions):
     """Tune a model on examples of what it should write."""
 
     example = "--model HuggingFaceTB/SmolLM2-135M-Instruct --examples train.jsonl --output-dir run"
-    examples: types.Data = Field(description="The training examples: a file or a corpus store.")
-    eval_examples: types.OptionalData = option(
+    examples: types.Rows = Field(description="The training examples: files or a corpus store.")
+    eval_examples: types.OptionalRows = option(
         None, "Held-out examples, evaluated before and after training.", resumable=True, topic="Evaluation"
     )
     batch_size: int = option(8, "Examples per step, over all processes.", ge=1)

@@ -110,7 +110,10 @@ ModelOrConfig = Annotated[Parsed["StrPath | Module | PretrainedConfig", Any], _A
 Reference = Annotated[Parsed["StrPath | Module | None", Any], _AS_TEXT, Metavar("MODEL")]
 ReferenceOrFalse = Annotated[Parsed["StrPath | Module | Literal[False] | None", Any], _AS_TEXT]
 Data = Annotated[Parsed["StrPath | Iterable[object] | Corpus", Any], _AS_TEXT, Metavar("PATH")]
-OptionalData = Annotated[Parsed["StrPath | Iterable[object] | Corpus | None", Any], _AS_TEXT, Metavar("PATH")]
+Rows = Annotated[Parsed["StrPath | Iterable[object] | Corpus", Any], _AS_TEXT, Metavar("PATH...")]
+OptionalRows = Annotated[
+    Parsed["StrPath | Iterable[object] | Corpus | None", Any], _AS_TEXT, Metavar("PATH...")
+]
 Prompt = Annotated[Parsed[str | Sequence[Mapping[str, object]], Any], Metavar("TEXT")]
 Function = Annotated[Parsed[Spec | None, Any], Metavar("SPEC")]
 Functions = Annotated[Parsed[Spec | Sequence[Spec] | None, list[Any] | None], _AS_LIST, Metavar("SPEC")]

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterable, Mapping
 
-from tetherlm.chat.format import ChatFormat, ChatPrompt
+from tetherlm.chat.format import ChatFormat
+from tetherlm.chat.messages import ChatPrompt
 from tetherlm.errors import InputError
 from tetherlm.models.io.source import ModelSource
 from tetherlm.ops.episode import Episode, token_ids
 from tetherlm.ops.tree import Ids
-from tetherlm.readers.messages import read_messages
 from tetherlm.text import excerpt
 
 
@@ -50,10 +50,8 @@ def encoded_prompts(
         subject = f"prompts[{index}]"
         if not isinstance(prompt, str):
             prompt = _items(prompt, subject, "text, a list of messages, or token ids")
-        if isinstance(prompt, str):
+        if isinstance(prompt, str) or (prompt and all(isinstance(one, dict) for one in prompt)):
             ids = tuple(chat.encode([ChatPrompt(prompt, subject)])[0])
-        elif prompt and all(isinstance(one, dict) for one in prompt):
-            ids = tuple(chat.encode([ChatPrompt(read_messages(prompt, subject), subject)])[0])
         else:
             ids = token_ids(prompt, f"The ids in {subject}")
         _check_ids(subject, ids, (), source)

@@ -10,8 +10,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from tetherlm.chat.sft_encoder import SftEncoder
-from tetherlm.chat.template import Messages
+from tetherlm.chat.messages import Messages
 from tetherlm.errors import InputError
 from tetherlm.memory.costs import forward_token_bytes
 from tetherlm.memory.plan import Plan, Workload
@@ -103,12 +102,11 @@ class Policy:
         rows = examples if isinstance(examples, str | os.PathLike | dict) else list(examples)
         if not rows:
             return []
-        encoder = SftEncoder(self.chat)
         loaded = load_prompts(
             rows, ColumnOptions(), accept=lambda some: [True] * len(some), columns=ExampleColumns
         )
         with closing(loaded):
-            return [encoder.episodes(example) or [] for example in loaded]
+            return [self.chat.episodes(example) or [] for example in loaded]
 
     def decode(self, episode: Episode) -> str:
         """The text of an episode's completion, without special tokens.

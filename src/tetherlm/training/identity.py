@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from tetherlm.errors import InputError
 from tetherlm.files import expand_home
+from tetherlm.prompts.prompt_set import files_in
 from tetherlm.readers.addresses import redact
 from tetherlm.runs.folder import REPLACEABLE
 from tetherlm.settings import RunOptions, flag
@@ -47,9 +48,11 @@ def refuse_to_replace(settings: RunOptions, inputs: Sequence[str], role: str) ->
 
 
 def _paths_in(name: str, value: object) -> list[str]:
-    """What in a setting may name a file. A list of prompts or examples holds texts, not names."""
+    """What in a setting may name a file."""
     if name not in (*_READ_FROM_DISK, *_SPECS):
         return []
+    if name.endswith(("prompts", "examples")):
+        return files_in(value)
     is_several = isinstance(value, list | tuple) and name in ("corpus", *_SPECS)
     values = value if isinstance(value, list | tuple) and is_several else [value]
     paths = [str(one) for one in values if isinstance(one, str | os.PathLike)]

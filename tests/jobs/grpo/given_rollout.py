@@ -10,7 +10,7 @@ import torch
 
 from tests.tiny import tiny_model, tiny_tokenizer
 from tests.tuning import logged, tune
-from tetherlm.chat.format import ChatPrompt
+from tetherlm.chat.messages import ChatPrompt
 from tetherlm.episodes.runner import EpisodeRunner
 from tetherlm.episodes.trajectory import Trajectory
 from tetherlm.memory.planner import Planner

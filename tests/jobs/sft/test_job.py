@@ -1,4 +1,5 @@
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -7,7 +8,9 @@ from transformers import AutoModelForCausalLM, get_scheduler
 import tetherlm
 from tests.tiny import save_tiny, tiny_model, tiny_tokenizer
 from tests.tuning import logged
+from tetherlm.chat.format import ChatFormat
 from tetherlm.cli.main import main
+from tetherlm.errors import InputError
 
 SYSTEM = "answer each sum with care"
 ROWS = [{"question": f"{a}+{b}", "answer": str(a + b) * a} for a, b in ((1, 2), (2, 9), (3, 4), (4, 4))]
@@ -107,3 +110,30 @@ def test_pretrain_on_chat_rows_points_here(tmp_path, capsys):
     (tmp_path / "chat.jsonl").write_text('{"messages": [{"role": "user", "content": "hello there"}]}\n' * 9)
     tetherlm.pretrain(corpus=tmp_path / "chat.jsonl", output_dir=tmp_path / "run", dry_run=True)
     assert "tetherlm sft" in capsys.readouterr().err
+
+
+def test_files_are_read_in_turn_and_each_example_is_encoded_once(chat_model, tmp_path):
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
+    (tmp_path / "b.csv").write_text("prompt,completion,label\n5+5,11,0\n5+5,10,1\n")
+    files = [str(tmp_path / name) for name in ("a.jsonl", "b.csv")]
+    command = ["sft", "--model", chat_model, "--examples", *files, "--output-dir", str(tmp_path / "run")]
+    with mock.patch.object(ChatFormat, "episodes", autospec=True, side_effect=ChatFormat.episodes) as encode:
+        assert main([*command, "--num-train-epochs", "2"]) == 0
+    assert encode.call_count == 5
+    tokens = sum(len(answer) + 1 for answer in [*(row["answer"] for row in ROWS), "10"])
+    assert [row["trained_tokens"] for row in logged(tmp_path / "run")] == [tokens] * 2
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        ("abcdef", {"max_length": 6}, "7 tokens, over the limit of 6.*never cut"),
+        ("a" * 10**6, {}, "over the limit of 128"),
+        ("abcdef", {"max_length": 6, "on_long_prompt": "skip"}, "all 1 examples were skipped"),
+        ("a", {"max_length": 5000}, "above this model's 128"),
+    ],
+    ids=range(4),
+)
+def test_an_example_is_never_cut(chat_model, tmp_path, text, options, message):
+    with pytest.raises(InputError, match=message):
+        tetherlm.train_sft(model=chat_model, examples=[{"text": text}], output_dir=tmp_path, **options)

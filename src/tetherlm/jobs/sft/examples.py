@@ -1,12 +1,18 @@
 """Reads and checks every example, before any weight is loaded."""
 
 import logging
+import pickle
+import tempfile
+from array import array
+from collections.abc import Iterable
 from contextlib import ExitStack, closing
+from typing import IO, NamedTuple
 
-from tetherlm.chat.sft_encoder import SftEncoder
+from tetherlm.chat.format import ChatFormat
 from tetherlm.episodes.checking import Lengths
 from tetherlm.errors import InputError
 from tetherlm.models.io.source import ModelSource
+from tetherlm.ops.episode import Episode
 from tetherlm.progress import Progress
 from tetherlm.prompts.examples import ExampleColumns
 from tetherlm.prompts.prompt_set import Prompt, PromptSet, load_prompts
@@ -15,24 +21,49 @@ from tetherlm.settings import SftSettings
 log = logging.getLogger(__name__)
 
 
+class EpisodeFile:
+    """Each row's episodes, on disk, so that no example is tokenized twice."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file, self._offsets = file, array("q")
+
+    def add(self, row: int, episodes: list[Episode]) -> None:
+        """Rows come in order, and all of them before any is read. Some may be missing."""
+        self._offsets.extend([self._file.tell()] * (row + 1 - len(self._offsets)))
+        pickle.dump(episodes, self._file)
+
+    def read(self, rows: Iterable[Prompt]) -> list[Episode]:
+        episodes = []
+        for example in rows:
+            self._file.seek(self._offsets[example.row])
+            episodes += pickle.load(self._file)
+        return episodes
+
+
+class Examples(NamedTuple):
+    rows: PromptSet
+    episodes: EpisodeFile
+
+
 class ExampleLoader:
     """`lengths` are of all the examples that it has kept."""
 
-    def __init__(self, settings: SftSettings, source: ModelSource, lessons: SftEncoder) -> None:
+    def __init__(self, settings: SftSettings, source: ModelSource, chat: ChatFormat) -> None:
         if settings.max_length and source.limit and settings.max_length > source.limit:
             raise InputError(
                 f"max_length (--max-length) is {settings.max_length:,}, "
                 f"above this model's {source.limit:,}. Lower it."
             )
-        self._settings, self._source, self._lessons = settings, source, lessons
+        self._settings, self._source, self._chat = settings, source, chat
         self._limit, self.lengths = settings.max_length or source.limit, Lengths()
 
-    def load(self, examples: object, stack: ExitStack, progress: Progress) -> PromptSet:
+    def load(self, examples: object, stack: ExitStack, progress: Progress) -> Examples:
         """`stack` closes the result."""
+        file = EpisodeFile(stack.enter_context(tempfile.TemporaryFile()))  # noqa: SIM115
         loaded = load_prompts(
             examples,
             self._settings,
-            accept=lambda rows: list(map(self._fits, rows)),
+            accept=lambda rows: [self._encode(row, file) for row in rows],
             on_progress=lambda rows: progress("Checking examples", rows),
             columns=ExampleColumns,
         )
@@ -40,10 +71,11 @@ class ExampleLoader:
             log.warning(
                 "Skipped %d of %d examples as too long.", loaded.skipped, loaded.skipped + len(loaded)
             )
-        return stack.enter_context(closing(loaded))
+        return Examples(stack.enter_context(closing(loaded)), file)
 
-    def _fits(self, example: Prompt) -> bool:
-        episodes, limit = self._lessons.episodes(example, self._limit), self._limit
+    def _encode(self, example: Prompt, file: EpisodeFile) -> bool:
+        """Says whether the example is kept."""
+        episodes, limit = self._chat.episodes(example, self._limit), self._limit
         sequences = [(*one.prompt_ids, *one.completion_ids) for one in episodes or ()]
         longest = max(map(len, sequences), default=0)
         if episodes is None or (limit and longest > limit):
@@ -66,4 +98,5 @@ class ExampleLoader:
                     "model's own tokenizer."
                 )
             self.lengths.add(ids)
+        file.add(example.row, episodes)
         return True

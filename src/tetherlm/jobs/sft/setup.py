@@ -5,7 +5,6 @@ from itertools import groupby
 
 from transformers import PreTrainedTokenizerBase
 
-from tetherlm.chat.sft_encoder import SftEncoder
 from tetherlm.jobs.sft.examples import ExampleLoader
 from tetherlm.jobs.sft.step import SftJob
 from tetherlm.memory.plan import EPISODE_BYTES, GIVEN_TOKEN_BYTES, Workload
@@ -30,19 +29,18 @@ def train_sft(
     settings = given.with_defaults(learning_rate=2e-4 if given.lora_r or source.is_adapter else 2e-5)
     with open_run("sft", given, source, progress) as run:
         chat = source.chat_format(settings, run.started)
-        encoder = SftEncoder(chat)
         run.require_settings(settings, model=source.name)
-        loader = ExampleLoader(settings, source, encoder)
+        loader = ExampleLoader(settings, source, chat)
         examples = loader.load(settings.examples, run.stack, run.progress)
-        run.require_same(examples_fingerprint=examples.fingerprint)
+        run.require_same(examples_fingerprint=examples.rows.fingerprint)
         held_out = None
         if settings.eval_examples is not None:
             held_out = loader.load(settings.eval_examples, run.stack, run.progress)
         schedule = Schedule.of(
-            settings, settings.num_train_epochs, math.ceil(len(examples) / settings.batch_size)
+            settings, settings.num_train_epochs, math.ceil(len(examples.rows) / settings.batch_size)
         )
 
-        longest, size = loader.lengths.longest, min(settings.batch_size, len(examples))
+        longest, size = loader.lengths.longest, min(settings.batch_size, len(examples.rows))
         workload = Workload(
             groups=math.ceil(size / run.world.size),
             group_size=1,
@@ -54,17 +52,15 @@ def train_sft(
         )
         trainer = run.open_trainer(ModelSpec(source, chat, run.world, workload, longest))
         if settings.dry_run:
-            first = next(iter(examples))
+            first = next(iter(examples.rows))
             marked = "\n\n".join(
-                _marked(episode, source.tokenizer) for episode in encoder.episodes(first) or ()
+                _marked(episode, source.tokenizer) for episode in examples.episodes.read([first])
             )
-            data = {"Examples": f"{len(examples):,}, the longest of {longest:,} tokens"}
+            data = {"Examples": f"{len(examples.rows):,}, the longest of {longest:,} tokens"}
             title = f"The first example ({first.location}), with what is learned in [[ ]]"
             return dry_run(trainer, schedule.total_steps, data, {title: marked})
         eval_steps = (settings.eval_steps or schedule.total_steps) if held_out else None
-        job = SftJob(
-            trainer, schedule, eval_steps, encoder, examples, held_out, settings.batch_size, settings.seed
-        )
+        job = SftJob(trainer, schedule, eval_steps, examples, held_out, settings.batch_size, settings.seed)
         return train(run, job, callback)
 
 

@@ -1,5 +1,6 @@
 """LoRA adapters, through peft, which is slow to import and so is imported on use."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,12 +17,13 @@ _EXPERT_LAYERS = ("gate_proj", "up_proj", "down_proj", "gate_up_proj", "w1", "w2
 
 
 class Lora(NamedTuple):
-    """A new adapter. A rank of 0 asks for none."""
+    """A new adapter. A rank of 0 asks for none. The embedding and output rows of `tokens` train too."""
 
     rank: int = 0
     alpha: float = 32.0
     targets: list[str] | None = None
     seed: int = 0
+    tokens: Sequence[int] = ()
 
 
 def add_lora(
@@ -30,6 +32,7 @@ def add_lora(
     alpha: float,
     targets: list[str] | None,
     seed: int,
+    tokens: Sequence[int] = (),
     everywhere: bool = False,
 ) -> PreTrainedModel:
     """`module` with a new adapter, which starts out changing nothing. It is on the text model alone."""
@@ -45,6 +48,14 @@ def add_lora(
         if isinstance(layer, nn.Linear | Conv1D)
         and (layer not in reached or not (targets or _can_adapt(module, name, layer)))
     ]
+    # peft ties the output layer's rows itself. A table that has an adapter needs no rows of its own.
+    tables = [module.get_input_embeddings(), module.get_output_embeddings()][
+        : 1 if _tied_layers(module) else 2
+    ]
+    adapted = tuple(f".{target}" for target in targets or ())
+    rows = {
+        names[table]: list(tokens) for table in tables if tokens and not f".{names[table]}".endswith(adapted)
+    }
     config = LoraConfig(
         # Given this task, peft's loaders would make the base a causal class, and so drop the wrapper.
         task_type=None if is_wrapper(module.config) and not everywhere else "CAUSAL_LM",
@@ -52,6 +63,7 @@ def add_lora(
         lora_alpha=alpha,
         target_modules=targets or _ALL,
         exclude_modules=excluded or None,
+        trainable_token_indices=rows or None,
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in names),
     )
     with torch.random.fork_rng():
