@@ -1,41 +1,35 @@
-"""Runs one episode's environment, and the tools that the model calls in it."""
+"""One episode's environment, from its creation and reset to its close."""
 
 import inspect
 import logging
-from collections.abc import Mapping
-from contextlib import closing
+import sys
 from copy import deepcopy
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from tetherlm.chat.messages import Message, Messages
 from tetherlm.episodes.seeding import seeded
-from tetherlm.episodes.tool_set import Function, ToolSet, tool_names
+from tetherlm.episodes.tool_calls import Response, as_content, run_calls
+from tetherlm.episodes.tool_set import Function, ToolSet
 from tetherlm.errors import RewardError
 from tetherlm.prompts.prompt_set import Prompt
-from tetherlm.rewards.calling import Worker, in_background
 from tetherlm.rewards.failure import USER_ERRORS, TimedOut, describe_exception
 
 log = logging.getLogger(__name__)
-
-
-class Response(NamedTuple):
-    """Tool results or a user's reply, and how many of the results are errors. No message ends the episode."""
-
-    messages: Messages
-    errors: int = 0
 
 
 class EnvironmentSession:
     """Creates the episode's environment, if the job has one. It must always be closed."""
 
     def __init__(self, tool_set: ToolSet, prompt: Prompt, seed: int) -> None:
-        self._tool_set, self._row, self._seed, self._worker = tool_set, prompt, seed, Worker(tool_set.timeout)
+        self._tool_set, self._row, self._seed, self._worker = tool_set, prompt, seed, tool_set.new_worker()
         self.environment: Any = None
+        # A method timed out and may still change the environment, so no reward may read it.
+        self.timed_out = False
         if tool_set.factories:
             with seeded(seed):
                 self.environment = self._call_or_stop(
-                    "environment_factory", tool_set.factories[tool_set.name_for(prompt)]
+                    "environment_factory", tool_set.factory_for(prompt, seed)
                 )
 
     def close(self) -> None:
@@ -71,38 +65,23 @@ class EnvironmentSession:
         return bool(turn.get("tool_calls")) or hasattr(self.environment, "user_reply")
 
     def respond(self, turn: Message) -> Response:
-        """Results come in the calls' order. The environment's methods also run in that order."""
         calls = [call["function"] for call in turn.get("tool_calls") or ()]
         if not calls:
-            reply = self._call_for_text("user_reply", partial(self.environment.user_reply, turn["content"]))
+            user_reply = partial(self.environment.user_reply, turn["content"])
+            reply = self._call_for_text("user_reply", user_reply, self._tool_set.longest_result)
             return Response([] if reply is None else [{"role": "user", "content": reply}])
-        functions = {tool.__name__: tool for tool in self._tool_set.tools}
-        started = {
-            index: in_background(partial(self._run_on_own_thread, functions[call["name"]], call))
-            for index, call in enumerate(calls)
-            if call["name"] in functions
-        }
-        methods = {name: getattr(self.environment, name) for name in tool_names(type(self.environment))}
-        own = {
-            index: _run(self._worker, methods.get(call["name"]), call)
-            for index, call in enumerate(calls)
-            if index not in started
-        }
-        results = [own[index] if index in own else started[index].result() for index in range(len(calls))]
-        return Response([message for message, _ in results], sum(failed for _, failed in results))
+        response = run_calls(self._tool_set, calls, self.environment, self._worker)
+        self.timed_out = response.timed_out
+        return response
 
-    def _run_on_own_thread(self, function: Function, call: Mapping[str, Any]) -> tuple[Message, bool]:
-        with closing(Worker(self._tool_set.timeout)) as worker:
-            return _run(worker, function, call)
-
-    def _call_for_text(self, method: str, function: Function) -> str | None:
+    def _call_for_text(self, method: str, function: Function, longest: int = sys.maxsize) -> str | None:
         name = f"{type(self.environment).__name__}.{method}"
         text = self._call_or_stop(name, function)
         if not isinstance(text, str | None):
             raise RewardError(
                 f"{name} returned a {type(text).__name__} for {self._row.location}. Return text, or None."
             )
-        return text and _escape_surrogates(text)
+        return text and as_content(text, longest)
 
     def _call_or_stop(self, name: str, function: Function) -> object:
         """Unlike a tool's failure, which the model is told of, this one stops the run."""
@@ -115,19 +94,3 @@ class EnvironmentSession:
             raise RewardError(
                 f"{name} raised {describe_exception(error)} for {self._row.location}. Fix its code."
             ) from error
-
-
-def _run(worker: Worker, function: Function | None, call: Mapping[str, Any]) -> tuple[Message, bool]:
-    """Returns the tool's message, and whether it is an error."""
-    try:
-        if function is None:
-            raise LookupError(f"Tool {call['name']} not found.")
-        content, failed = str(worker.call(partial(function, **deepcopy(call["arguments"])))), False
-    except USER_ERRORS as error:
-        content, failed = str({"error": str(error)}), True
-    return {"role": "tool", "name": call["name"], "content": _escape_surrogates(content)}, failed
-
-
-def _escape_surrogates(text: str) -> str:
-    """Half a character, as from a cut output, could not be tokenized."""
-    return text.encode(errors="backslashreplace").decode()

@@ -13,24 +13,28 @@ from tetherlm.rewards.calling import Worker
 from tetherlm.rewards.failure import USER_ERRORS, describe_exception
 from tetherlm.rewards.fingerprint import code_of
 from tetherlm.rewards.loading import LoadedFiles, load_object
-from tetherlm.settings import EpisodeOptions
+from tetherlm.settings import TaskOptions
 from tetherlm.text import listed
 
 Function = Callable[..., object]
 
 _NOT_TOOLS = ("reset", "get_reward", "user_reply", "close")
+# More than any token of ordinary text has.
+_CHARACTERS_A_TOKEN = 256
 
 
 class ToolSet:
     """`factories` and `classes` are keyed by a row's `environment` column, or by None if there is one."""
 
-    def __init__(self, options: EpisodeOptions, files: LoadedFiles) -> None:
+    def __init__(self, options: TaskOptions, files: LoadedFiles) -> None:
         self.timeout = options.tool_timeout
+        self.longest_result = options.max_completion_length * _CHARACTERS_A_TOKEN
         tools = [load_object(spec, "tool", files) for spec in options.tools or ()]
         given = options.environment_factory
         specs = given if isinstance(given, Mapping) else {} if given is None else {None: given}
         factories = {name: load_object(spec, "environment", files) for name, spec in specs.items()}
-        self.tools = [tool.value for tool in tools]
+        self.tools = {getattr(tool.value, "__name__", tool.name): tool.value for tool in tools}
+        self._functions = [tool.value for tool in tools]
         self.factories = {name: factory.value for name, factory in factories.items()}
         self.classes = {name: self._class_made_by(one.value, one.label) for name, one in factories.items()}
         labels = {name: factory.label for name, factory in factories.items()}
@@ -63,11 +67,18 @@ class ToolSet:
             )
         return name
 
+    def factory_for(self, prompt: Prompt, seed: int) -> Function:
+        """Returns the function that makes this row's environment."""
+        return self.factories[self.name_for(prompt)]
+
+    def new_worker(self) -> Worker:
+        return Worker(self.timeout)
+
     def schemas_for(self, prompt: Prompt) -> list[dict[str, Any]]:
         """Returns the JSON schemas of the tools that this row's episodes can call."""
         cls = self.classes.get(self.name_for(prompt))
         methods = [getattr(cls, name) for name in tool_names(cls)] if cls else []
-        schemas = list(map(_schema_of, [*self.tools, *methods]))
+        schemas = list(map(_schema_of, [*self._functions, *methods]))
         names = [schema["function"]["name"] for schema in schemas]
         if twice := next((name for name in names if names.count(name) > 1), None):
             raise InputError(f"Two tools are named {twice!r}, so a call could mean either. Rename one.")

@@ -1,13 +1,36 @@
-"""Describes an exception from a user's code in one line."""
+"""Describes an exception from a user's code in one line, without the secrets that it may hold."""
 
 import asyncio
+import os
+import re
 import sysconfig
 import traceback
+from collections.abc import Iterable
 from pathlib import Path
+from urllib.parse import quote
 
 from tetherlm.text import shorten
 
 _PACKAGE = Path(__file__).parents[1]
+
+_SECRET_NAME = r"(?:key|token|secret|passw(?:or)?d|pwd|credentials?|auth|sig(?:nature)?)"
+# In each pattern the group is kept, and what follows it is masked.
+_SECRETS = [
+    re.compile(pattern, re.IGNORECASE)
+    for pattern in (
+        # A URL's password. It runs to the last @, since people paste passwords that hold one.
+        r"(://[^\s:/@]{0,200}:)(?!\d+/)[^\s'\"]{1,500}(?=@)",
+        rf"([?&][\w.-]{{0,40}}{_SECRET_NAME}=)[^\s&#'\"]+",
+        r"(\bbearer\s+)(?![a-z]{1,14}\b(?![-=+/]|\.\w))[\w.~+/=-]+",
+        r"(authorization['\"]?\s*[:=,]\s*b?['\"]?(?:bearer|basic|token)\s+)[^\s'\"]+",
+        # A header or a field, as Python, JSON and libpq print them.
+        r"((?:api[-_]?key|(?:access|auth)[-_]token|client_secret|password)['\"]?(?:=|:\s*b?(?=['\"]))['\"]?)"
+        r"[^\s&'\",]+",
+    )
+]
+_SECRET_VARIABLE = re.compile(rf"(?:^|_|API|PG){_SECRET_NAME}S?(?:_\d+)?$", re.IGNORECASE)
+# A shorter value, such as "1" or "EMPTY", would match ordinary text.
+_SHORTEST_SECRET = 8
 
 
 class TimedOut(BaseException):
@@ -18,9 +41,20 @@ class TimedOut(BaseException):
 USER_ERRORS = (Exception, SystemExit, asyncio.CancelledError, TimedOut)
 
 
+def mask_secrets(text: str, known: Iterable[str] = ()) -> str:
+    """Masks keys in URLs and headers, the values of variables such as `OPENAI_API_KEY`, and any `known`."""
+    values = {*known, *(value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name))}
+    for value in sorted((value.strip() for value in values), key=len, reverse=True):
+        if len(value) >= _SHORTEST_SECRET:
+            text = text.replace(value, "***").replace(quote(value, safe=""), "***")
+    for pattern in _SECRETS:
+        text = pattern.sub(r"\1***", text)
+    return text
+
+
 def describe_exception(error: BaseException) -> str:
     """Returns its type and message, and the user's line that it came from."""
-    message = " ".join(str(error).split())
+    message = " ".join(mask_secrets(str(error)).split())
     message = message if message.isprintable() else repr(message)
     summary = f"{type(error).__name__}: {shorten(message, 300)}" if message else type(error).__name__
     return summary + user_line(error)
