@@ -9,6 +9,7 @@ import sys
 import pytest
 from torch import distributed
 
+import tetherlm
 from tests.distributed.together import LOOPBACK, PLAIN, free_port, in_processes, until, with_fault
 from tests.processes import wait_for
 from tests.scenarios import (
@@ -19,7 +20,7 @@ from tests.scenarios import (
     steps_logged,
     train,
 )
-from tests.tuning import PROMPTS
+from tests.tuning import PROMPTS, digit_share, logged
 from tetherlm.errors import InputError, RunError
 from tetherlm.trainer.optimizer import Optimizer
 
@@ -31,6 +32,43 @@ def test_two_processes_equal_one_though_the_work_divides_unevenly(inputs, unbrok
     for name, options in PLAIN.items():
         assert_equal_to_rounding(tmp_path / name, unbroken(name, **options))
         assert record(tmp_path / name)["device"].endswith("2 processes")
+
+
+def _evaluate_and_generate(model, folder):
+    rank, rewarded = os.environ.get("RANK", "alone"), []
+    options = {"prompts": PROMPTS, "num_generations": 2, "max_completion_length": 4, "device": "cpu"}
+
+    def reward(completions):
+        rewarded.extend(completions)
+        return digit_share(completions)
+
+    figures = tetherlm.evaluate(model=model, reward=reward, output=folder / "eval.jsonl", **options)
+    tetherlm.generate(model, output=folder / "generate.jsonl", **options)
+    (folder / rank).write_text(json.dumps([figures, len(rewarded)]))
+
+
+def test_eval_and_generate_share_out_their_rows_and_one_process_writes(tiny_folder, tmp_path):
+    two, one = tmp_path / "two", tmp_path / "one"
+    assert in_processes(2, tmp_path, (_evaluate_and_generate, (tiny_folder, two), {})) == [["finished"]] * 2
+    _evaluate_and_generate(tiny_folder, one)
+    first, second, alone = (json.loads(path.read_text()) for path in (two / "0", two / "1", one / "alone"))
+    assert first[0] == second[0] == alone[0]
+    assert first[1] + second[1] == alone[1] and second[1] > 0
+    for name in ("eval", "generate"):
+        ours, theirs = ([row | {"logprob": 0} for row in logged(folder, name)] for folder in (two, one))
+        assert ours == theirs and len(ours) == 2 * len(PROMPTS)
+
+
+def _evaluating_in_a_callback(inputs, folder):
+    def callback(_):
+        tetherlm.evaluate(model=inputs / "model", prompts=["a"], reward="length", max_completion_length=2)
+
+    train(inputs, "sft", folder, max_steps=1, callback=callback)
+
+
+def test_a_job_that_a_callback_starts_runs_alone(inputs, tmp_path):
+    script = _evaluating_in_a_callback, (inputs, tmp_path / "run"), {}
+    assert in_processes(2, tmp_path, script) == [["finished"]] * 2
 
 
 def _in_a_group_of_its_own(store, *arguments, **options):

@@ -50,6 +50,28 @@ def test_a_stopped_run_generates(release, name):
     assert len(tetherlm.generate(f"stopped/{name}", "a", max_completion_length=2)) == 1
 
 
+@pytest.mark.parametrize("release", ["version-2"])
+def test_a_migrated_run_still_refuses_other_settings_and_another_model(release):
+    with pytest.raises(tetherlm.TetherError, match="beta was 1"):
+        tetherlm.train_grpo(output_dir="stopped/teacher", **RUNS[release]["teacher"] | {"beta": 0.5})
+    config = Path("model/config.json")
+    config.write_text(config.read_text().replace('"rope_theta": 10000.0', '"rope_theta": 5.0'))
+    with pytest.raises(tetherlm.TetherError, match="the model's rope_parameters was"):
+        train(release, "sft", "stopped/sft")
+
+
+@pytest.mark.parametrize("release", ["version-2"])
+def test_damage_to_what_users_may_edit_is_explained(release):
+    [start] = Path("stopped/sft").glob("checkpoints/*/start.json")
+    for text in ("{", "[]", "3", '{"model": 3}'):
+        start.write_text(text)
+        with pytest.raises(tetherlm.TetherError, match=r"start\.json is damaged"):
+            tetherlm.generate("stopped/sft", "a")
+    Path("finished/sft/run.json").write_text(json.dumps(record("finished/sft") | {"started": "soon"}))
+    with pytest.raises(tetherlm.TetherError, match="`started` is no date"):
+        train(release, "sft", "finished/sft")
+
+
 def test_the_corpus_opens_whole():
     with tetherlm.open_corpus("corpus") as corpus:
         assert corpus.verify()
