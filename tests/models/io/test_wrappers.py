@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+import transformers
 from peft import AutoPeftModel, LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
@@ -86,6 +87,8 @@ def test_weights_that_a_model_keeps_in_float32_stay_so(tmp_path):
     save_family("deepseek_v3", start := tmp_path / "start")
     stock = AutoModelForCausalLM.from_pretrained(start, dtype=torch.bfloat16)
     expected = {name: weight.dtype for name, weight in stock.named_parameters()}
+    if transformers.__version__ == "5.17.0":
+        pytest.skip("this version keeps none of the model's weights in float32")
     assert set(expected.values()) == {torch.float32, torch.bfloat16}
     loaded = load_for_training(ModelSource(str(start)), LoadOptions(torch.bfloat16), Lora())
     assert {name: weight.dtype for name, weight in loaded.module.named_parameters()} == expected

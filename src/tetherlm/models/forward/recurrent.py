@@ -6,6 +6,7 @@ Such a layer is known by its kind: a module that owns a causal convolution and t
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
@@ -65,6 +66,16 @@ class _StandInCache:
 
     def is_recording_past(self, layer_idx: int) -> bool:
         return True  # Otherwise a single step would overwrite the convolution's state.
+
+    # transformers 5.17 asks for the same through these two.
+    def has_previous_state(self, layer_idx: int, state_idx: int = 0) -> bool:
+        return bool(self.state)
+
+    @property
+    def layers(self) -> dict[int, SimpleNamespace]:
+        conv, recurrent = self.get_conv_state(0), self.get_recurrent_state(0)
+        layer = SimpleNamespace(conv_states=[conv], recurrent_states=[recurrent], record_past=True)
+        return defaultdict(lambda: layer)
 
 
 class _Call(NamedTuple):

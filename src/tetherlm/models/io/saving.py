@@ -63,6 +63,9 @@ def save_model(
     in_use, generation = [weight.data for weight in weights.values()], stock.generation_config
     types = precisions(stock, dtype)
     options = {} if stock is module else {"save_embedding_layers": files.adapter_holds_embeddings}
+    if getattr(stock, "is_quantized", None) is False:
+        # It was dequantised. transformers 5.17 would undo that as it saves, and not say so in the config.
+        vars(stock).pop("_weight_conversions", None)
     try:
         for name, weight in weights.items():
             weight.data = _rounded(name, masters.get(name, weight).detach(), types[weight])

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 from torch import nn
-from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from tetherlm.chat.format import ChatFormat
 from tetherlm.chat.template import read_template
@@ -142,10 +142,12 @@ class ModelSource:
         absent = InputError(
             f"{place.name!r} holds no tokenizer. Save one there with tokenizer.save_pretrained()."
         )
+        # An adapter has no config, and offline transformers 5.17 fails as it looks for one.
+        config = None if place.file("config.json") else PreTrainedConfig()
         with place.explained():
             try:
                 tokenizer = AutoTokenizer.from_pretrained(
-                    place.name, revision=place.revision, trust_remote_code=self._trust
+                    place.name, revision=place.revision, config=config, trust_remote_code=self._trust
                 )
             except ValueError as error:
                 if Path(place.name).is_dir() and not any(Path(place.name).glob("tokenizer*")):
