@@ -88,7 +88,8 @@ class Comparison:
         """Two steps, so that the second reads what the first stored."""
         sizes = [(2, _LONG_PROMPT), (4, _LONG_COMPLETION + 2)]
         widths = layer.key_width, layer.value_width
-        cache = LayerCache(*(self._noise(n, layer.key_heads, room, w) for n, room in sizes for w in widths))
+        shapes = [(count, layer.key_heads, length, width) for count, length in sizes for width in widths]
+        cache = LayerCache(*(self._noise(*shape) for shape in shapes))
         # One key among hundreds weighs little, so those at the edges get large values.
         cache.prompt_values[0, :, [0, -1]] *= 30
         cache.values[2, :, [0, _LONG_COMPLETION - 1]] *= 30

@@ -43,6 +43,14 @@ def test_the_listed_blocks_hold_exactly_the_trees_rule(branches, window, cached_
     seen |= spread(mask.kv_num_blocks, mask.kv_indices) & by_rule
     assert torch.equal(seen[: len(tree) - cached, : len(tree)], expected[cached:])
     assert not seen[:, len(tree) :].any()
+    # The backward pass goes by keys.
+    assert torch.equal(
+        spread(mask.q_num_blocks, mask.q_indices).T, spread(mask.kv_num_blocks, mask.kv_indices)
+    )
+    assert torch.equal(
+        spread(mask.full_q_num_blocks, mask.full_q_indices).T,
+        spread(mask.full_kv_num_blocks, mask.full_kv_indices),
+    )
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
 """Decode attention in two launches, whose grids depend on shapes alone so that a CUDA graph can hold them.
 
-The first attends to the cache in parts, all at once: each split of a prompt's keys for all the rows in its
-room, and each split of a row's own keys. The second merges a row's parts with its new token, and stores that
-token. So no program reads a place in the cache that another of its launch writes.
+The first attends to the cache in parts, all at once: each split of a prompt's keys for all the rows that
+share it, and each split of a row's own keys. The second merges a row's parts with its new token, and
+stores that token. So no program reads a place in the cache that another of its launch writes.
 """
 
 import math
@@ -38,7 +38,7 @@ def decode_attention(
     if not all(part.is_contiguous() for part in (*cache, *rows)):
         raise ValueError("The decode kernel needs a contiguous cache and contiguous rows.")
     (batch, heads, key_width), value_width = query.shape, value.shape[2]
-    rooms, key_heads, longest, _ = cache.prompt_keys.shape
+    prompts, key_heads, longest, _ = cache.prompt_keys.shape
     group_size, capacity, sharing = rows.members.shape[1], cache.keys.shape[2], heads // key_heads
     # Blocks are powers of two wide, and a matrix product needs 16.
     padded = max(16, triton.next_power_of_2(max(key_width, value_width)))
@@ -51,7 +51,7 @@ def decode_attention(
         **{"HEADS": heads, "SHARING": sharing, "KEY": key_width, "VALUE": value_width, "PADDED": padded},
     }
 
-    prompt_tiles = rooms * key_heads * triton.cdiv(group_size * sharing, tile)
+    prompt_tiles = prompts * key_heads * triton.cdiv(group_size * sharing, tile)
     own_tiles = batch * key_heads * triton.cdiv(sharing, _OWN_ROWS.value)
     prompt_splits, own_splits = _splits(prompt_tiles, longest), _splits(own_tiles, capacity)
     prompt_programs, splits = prompt_tiles * prompt_splits, prompt_splits + own_splits
@@ -87,7 +87,7 @@ def _strided(heads: Tensor) -> tuple[Tensor, int, int]:
 @triton.jit(
     do_not_specialize=[
         *DecodeRows._fields,
-        *("seats", "longest", "capacity", "window"),
+        *("group_size", "longest", "capacity", "window"),
         *("prompt_programs", "prompt_splits", "own_splits"),
     ]
 )
@@ -105,24 +105,24 @@ def _attend_in_parts(
     splits = prompt_splits + own_splits
     # The branches name their blocks apart, since Triton wants one name to have one shape in both.
     if program < prompt_programs:
-        room, key_head, split, tile = _place(
+        prompt, key_head, split, tile = _place(
             program, HEADS // SHARING, prompt_splits, (group_size * SHARING + ROWS - 1) // ROWS
         )
-        pairs = tile * ROWS + tl.arange(0, ROWS)  # Of a seat in the room and one of its row's heads.
+        pairs = tile * ROWS + tl.arange(0, ROWS)  # Of a row that shares the prompt, and one of its heads.
         rows = tl.load(
-            members + room * group_size + pairs // SHARING, mask=pairs // SHARING < group_size, other=-1
+            members + prompt * group_size + pairs // SHARING, mask=pairs // SHARING < group_size, other=-1
         )
-        live = rows >= 0
+        real = rows >= 0
         heads = key_head * SHARING + pairs % SHARING
-        lengths = tl.load(prompt_lengths + rows, mask=live, other=0).to(tl.int32)
-        oldest = lengths + tl.load(places + rows, mask=live, other=0).to(tl.int32) + 1 - window
+        lengths = tl.load(prompt_lengths + rows, mask=real, other=0).to(tl.int32)
+        oldest = lengths + tl.load(places + rows, mask=real, other=0).to(tl.int32) + 1 - window
         # A tile with no rows reads no keys.
         end = tl.minimum(tl.max(lengths, 0), longest)
-        first = tl.maximum(tl.min(tl.where(live, oldest, end), 0), 0)
+        first = tl.maximum(tl.min(tl.where(real, oldest, end), 0), 0)
         first, end = _share(first, end, split, prompt_splits, STEP)
-        offset = (room * (HEADS // SHARING) + key_head) * longest
+        offset = (prompt * (HEADS // SHARING) + key_head) * longest
         _attend(
-            query + rows * query_stride + heads * query_head_stride, live, oldest,
+            query + rows * query_stride + heads * query_head_stride, real, oldest,
             prompt_keys + offset * KEY, prompt_values + offset * VALUE, first, end,
             means, masses, (rows * HEADS + heads) * splits + split,
             inner, outer, CAPPED, KEY, VALUE, PADDED, ROWS, STEP,
@@ -149,7 +149,7 @@ def _attend_in_parts(
 def _place(
     program: tl.tensor, key_heads: tl.constexpr, splits: tl.tensor, tiles: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """A program's room or row, key head, split and tile. Neighbours differ in tile, and so share keys."""
+    """A program's prompt or row, key head, split and tile. Neighbours differ in tile, and so share keys."""
     head = program // tiles // splits
     owner, key_head = (head // key_heads).to(tl.int64), (head % key_heads).to(tl.int64)
     return owner, key_head, program // tiles % splits, program % tiles
@@ -173,16 +173,16 @@ def _load_rows(starts: tl.tensor, real: tl.tensor, WIDTH: tl.constexpr, PADDED: 
 
 @triton.jit
 def _attend(
-    query_starts: tl.tensor, live: tl.tensor, oldest: tl.tensor, key: tl.tensor, value: tl.tensor,
+    query_starts: tl.tensor, real: tl.tensor, oldest: tl.tensor, key: tl.tensor, value: tl.tensor,
     first: tl.tensor, end: tl.tensor, means: tl.tensor, masses: tl.tensor, parts: tl.tensor,
     inner: tl.tensor, outer: tl.tensor, CAPPED: tl.constexpr,
     KEY: tl.constexpr, VALUE: tl.constexpr, PADDED: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Writes each live query's attention over a range of keys, and the log2 of that range's weight.
+    """Writes each real query's attention over a range of keys, and the log2 of that range's weight.
 
     A query sees no key before its `oldest`.
     """
-    queries = _load_rows(query_starts, live, KEY, PADDED)
+    queries = _load_rows(query_starts, real, KEY, PADDED)
     top = tl.full([ROWS], LOWEST, tl.float32)
     total = tl.full([ROWS], 0, tl.float32)
     weighted = tl.full([ROWS, PADDED], 0, tl.float32)
@@ -202,9 +202,9 @@ def _attend(
     # An empty range gives a mean of 0, whose mass of LOWEST counts for nothing.
     total = tl.where(total == 0, 1.0, total)
     columns = tl.arange(0, PADDED)[None, :]
-    stored = live[:, None] & (columns < VALUE)
+    stored = real[:, None] & (columns < VALUE)
     tl.store(means + parts[:, None] * VALUE + columns, weighted / total[:, None], mask=stored)
-    tl.store(masses + parts, top + tl.log2(total), mask=live)
+    tl.store(masses + parts, top + tl.log2(total), mask=real)
 
 
 @triton.jit(do_not_specialize=["slots", "places", "prompt_lengths", "capacity", "prompt_splits", "splits"])

@@ -30,7 +30,9 @@ def tree_attention(
         return torch.cat([tree_attention(query, key, half, tree_mask, options) for half in halves], dim=2)
     mask = tree_mask.once(block_mask, options.window or _NO_WINDOW, query.device)
     # Under autocast, rotary embeddings leave queries and keys in float32.
-    heads = [_padded(part.to(value.dtype)).transpose(0, 1)[None] for part in (query, key, value)]
+    heads = [_padded(part.to(value.dtype)) for part in (query, key, value)]
+    # These copy nothing, yet do not count as views, each of whose sources would be compiled apart.
+    heads = [torch.ops.aten._unsafe_view(part, (1, *part.shape)) for part in heads]
     tiles = "default" if pairs >= _PAIRS_FOR_DEFAULT_TILES else "32" if pairs >= _PAIRS_FOR_32_ROWS else "16"
     output, logsumexp = compiled(attend, fullgraph=True)(*heads, mask, options.scale, options.cap, tiles)
     if options.sinks is not None:
@@ -50,9 +52,9 @@ def attend(
         return score if cap is None else torch.tanh(score / cap) * cap
 
     output, extras = flex_attention(
-        query,
-        key,
-        value,
+        query.transpose(1, 2),
+        key.transpose(1, 2),
+        value.transpose(1, 2),
         capped,
         mask,
         scale,
@@ -103,7 +105,9 @@ def block_mask(tree_mask: TreeMask, window: int, device: torch.device) -> BlockM
     def is_visible(batch: Tensor, head: Tensor, row: Tensor, column: Tensor) -> Tensor:
         return (firsts[column] <= row) & (row < ends[column]) & (positions[row] < expiries[column])
 
-    return BlockMask.from_kv_blocks(*listed(in_part), *listed(whole), FLEX_BLOCK, is_visible)
+    # The backward pass reads the transposed lists, which `from_kv_blocks` would make on the GPU, and wait.
+    lists = *listed(in_part), *listed(whole), *listed(in_part.T), *listed(whole.T)
+    return BlockMask((len(own_positions), len(first)), *lists, (FLEX_BLOCK, FLEX_BLOCK), is_visible)
 
 
 def _padded(values: Tensor) -> Tensor:
