@@ -1,7 +1,8 @@
 """Proves the GPU path on this machine, offline and on random weights: make gpu-check
 
 It prints one table, which belongs in any report of a GPU problem. Each check has its own process, so one
-that fails or hangs does not stop the rest. With --on-cpu everything runs shrunk, to check this script.
+that fails or hangs does not stop the rest. With --on-cpu everything runs shrunk, and the GPU's code is
+compiled for each kind of card, which takes about half an hour.
 """
 
 import argparse
@@ -23,6 +24,7 @@ import torch
 
 from benchmarks import step_trainers, step_workloads
 from tests import enumerable, scenarios
+from tests.gpu import no_driver
 from tests.models.comparing import routed, starts
 from tests.ops.kernels.twins import flex_on_any_device
 from tests.processes import FORKS, kill_at_random
@@ -31,7 +33,7 @@ from tetherlm.models.forward.language_model import LanguageModel
 from tetherlm.ops.backend import Backend
 from tetherlm.ops.logits import LogitTransform
 from tetherlm.ops.twins import AttentionShape, Comparison
-from tetherlm.rollout.engine import Engines
+from tetherlm.rollout.engine import Engine
 from tetherlm.rollout.sampling import SamplingParams
 from tetherlm.rollout.scheduler import Capacity
 from tetherlm.text import size_text
@@ -41,6 +43,18 @@ SECONDS_FOR_CHECKS, SECONDS_FOR_STEPS = 230, 220
 WHOLE_PATH = "fast, kernels, compiled layers, CUDA graphs"
 QWEN = AttentionShape(14, 2, 64, 64, 0.125)
 UNUSUAL = AttentionShape(4, 2, 128, 64, 0.1, window=128, cap=20.0, has_sinks=True)
+# A card's default precision gets the whole model, and its other one only attention.
+COMPILED = [
+    (check, capability, dtype, head_width)
+    for check, dtype, capabilities in (
+        ("whole_model", "float32", [75]),
+        ("whole_model", "bfloat16", [80, 89, 90, 120]),
+        ("attention", "bfloat16", [86]),
+        ("attention", "float32", [80, 89, 90, 120]),
+    )
+    for capability in capabilities
+    for head_width in (64, 128, 256)
+]
 
 
 class Row(NamedTuple):
@@ -73,7 +87,7 @@ def graphs(device, folder):
     eager = LanguageModel(model.module, replace(model.route, compiled=False, graphs=False))
     wanted = starts([list(range(4, 40)) * 8, [5], [6, 7]], 24)
     ours, theirs = (
-        Engines(one).new(SamplingParams(200, (1,)), Capacity(40, 3, 24, 288, 512)).complete(wanted)
+        Engine(one).begin(SamplingParams(200, (1,)), Capacity(40, 3, 24, 288, 512)).complete(wanted)
         for one in (model, eager)
     )
     # Rounding may turn a rare token, and the rest of its episode with it.
@@ -120,6 +134,19 @@ def _resume_and_compare(inputs, killed, options):
     ours, theirs = (scenarios.saved_weights(inputs / name) for name in ("killed", "whole"))
     gap = max((ours[name] - theirs[name]).abs().max().item() for name in theirs)
     return killed and gap == 0, "equal bit for bit" if gap == 0 else f"weights differ by up to {gap:.1e}"
+
+
+def compiles(check, *case):
+    found = no_driver.call(f"tests.gpu.compile_checks:{check}", *case)
+    needs, has, recompiled = found["shared_kib"], found["card_kib"], found["recompiled"]
+    return 0 < needs <= has and not recompiled, f"{needs:.0f} of {has} KiB shared; {recompiled} recompiled"
+
+
+def compiled_rows():
+    for check, capability, dtype, head_width in COMPILED:
+        name = f"sm_{capability}, {dtype}, heads of {head_width}: {check.replace('_', ' ')}"
+        print(f"Compiling for {name}", file=sys.stderr)
+        yield attempt(name, compiles, check, capability, dtype, head_width)
 
 
 def workload_for(device):
@@ -203,17 +230,15 @@ def all_rows(device, root):
     }
     with ThreadPoolExecutor(len(checks) if device == "cuda" else 1) as threads:
         rows = list(threads.map(lambda name: attempt(name, *checks[name]), checks))
-    return rows + step_rows(device, root)
+    return [*rows, *step_rows(device, root), *(compiled_rows() if device == "cpu" else ())]
 
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--on-cpu", action="store_true", help="run shrunk on the CPU, to check this script")
+    parser.add_argument("--on-cpu", action="store_true", help="run shrunk, and compile for each card")
     device = "cpu" if parser.parse_args(arguments).on_cpu else "cuda"
     if device == "cuda" and not torch.cuda.is_available():
-        print(
-            "PyTorch finds no CUDA GPU here. To check this script on the CPU: make gpu-check FLAGS=--on-cpu"
-        )
+        print("PyTorch finds no CUDA GPU here. To check what needs none: make gpu-check FLAGS=--on-cpu")
         return 2
     started = time.monotonic()
     with tempfile.TemporaryDirectory() as root:

@@ -7,6 +7,7 @@ from benchmarks import gpu_check
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, run make gpu-check")
 def test_shrunk_on_the_cpu_every_check_passes_and_one_that_dies_stops_no_other(capsys, monkeypatch):
     monkeypatch.setattr(gpu_check, "graphs", exit_at_once)
+    monkeypatch.setattr(gpu_check, "COMPILED", [])  # tests/gpu/test_compile.py has one of these.
     assert gpu_check.main(["--on-cpu"]) == 1
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[4:]]
     assert [row[1] for row in rows] == ["ok"] * 5 + ["FAILED", "ok", "ok", "ok", "-", "ok", "ok"], rows

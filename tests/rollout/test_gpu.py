@@ -14,7 +14,7 @@ from tests.models.comparing import (
 )
 from tests.tiny import tiny_model
 from tetherlm.models.io.adapters import add_lora
-from tetherlm.rollout.engine import Engines
+from tetherlm.rollout.engine import Engine
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 EVERYTHING = "fast, kernels, compiled layers, CUDA graphs"
@@ -43,7 +43,7 @@ def test_the_whole_gpu_route_equals_the_stock_forward(family, caplog):
 
 def test_graphs_see_updated_weights():
     model = on_the_gpu(tiny_model().cuda())
-    engines = Engines(model)
+    engines = Engine(model)
     before = ids_of(assert_samples_as_stock(model, engines=engines))
     model.score(EPISODES, 1.0, TILE)[0].sum().backward()
     torch.optim.SGD(model.module.parameters(), 0.01).step()

@@ -1,0 +1,134 @@
+"""Every job with device="cuda", on the stand-in. A new job or option joins a table here with one line."""
+
+import tempfile
+from functools import partial
+from typing import NamedTuple
+
+import pytest
+
+import tetherlm
+from tests import scenarios
+from tests.gpu.simulated import WHOLE_PATH, simulated_gpu
+from tests.tiny import HYBRID, save_tiny
+from tests.tuning import PROMPTS, logged
+
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "num_hidden_layers": 1}
+# An update waits for its results, for the gradient's norm, and for the end of the optimizer's step.
+MOST_WAITS = 3
+
+
+class Training(NamedTuple):
+    """`train(inputs, output_dir=..., **options)` runs the job."""
+
+    train: object
+    path: str = WHOLE_PATH
+    dtype: str = "float32"
+
+
+def scenario(name, family=None, shape=None, **changes):
+    def train(inputs, output_dir, **options):
+        model = {"model": save_tiny(output_dir.with_name("start"), family, **shape or {})} if family else {}
+        scenarios.train(inputs, name, output_dir, **model | changes | options)
+
+    return train
+
+
+grpo = partial(scenario, "grpo", eval_prompts=None, eval_steps=None)
+TRAINING = {
+    "grpo with evaluation": Training(scenario("grpo")),
+    "grpo in bfloat16, reusing rollouts": Training(scenario("reuse"), dtype="bfloat16"),
+    "grpo with the KL in the loss": Training(grpo("qwen2", {"num_hidden_layers": 1}, kl="k3-loss")),
+    "an agent under LoRA": Training(scenario("agent", eval_prompts=None, eval_steps=None, num_iterations=1)),
+    "recurrent layers": Training(grpo("qwen3_5_text", HYBRID, num_generations=2, prompts_per_step=1)),
+    "experts": Training(grpo("qwen3_moe", EXPERTS), dtype="bfloat16"),
+    "the plain path": Training(grpo("bloom", {"num_hidden_layers": 1}), "plain"),
+    "sft": Training(scenario("sft")),
+    "pretraining a transformer": Training(scenario("llama"), dtype="bfloat16"),
+    "pretraining an n-gram model": Training(scenario("ngram"), "plain"),
+}
+
+
+def outside_rollouts(waits):
+    return [lines[0] for lines in waits if not any(line.startswith("rollout/") for line in lines)]
+
+
+@pytest.mark.parametrize("case", TRAINING.values(), ids=TRAINING)
+def test_training_equals_the_cpus_and_an_update_waits_only_after_its_backward(case, inputs, tmp_path):
+    train, ends = partial(case.train, inputs, max_steps=3, dtype=case.dtype), []
+    with simulated_gpu() as gpu:
+        device = gpu.device
+        train(
+            output_dir=tmp_path / "cuda",
+            device="cuda",
+            callback=lambda _: ends.append((len(device.waits), device.waits_before_backward)),
+        )
+    record = scenarios.record(tmp_path / "cuda")
+    assert record["path"].startswith(case.path), record["warnings"]
+    assert not [warning for warning in record["warnings"] if "Running without" in warning]
+    assert not gpu.hub_kernels
+
+    (start, _), (end, last_backward) = ends[:2]
+    assert last_backward >= start
+    # The plain path runs the model's own attention, which reads its mask.
+    assert case.path == "plain" or outside_rollouts(device.waits[start:last_backward]) == []
+    assert len(waits := outside_rollouts(device.waits[last_backward:end])) <= MOST_WAITS, waits
+
+    if case.dtype == "float32":
+        train(output_dir=tmp_path / "cpu", device="cpu")
+        scenarios.assert_equal_to_rounding(tmp_path / "cuda", tmp_path / "cpu")
+    else:  # Rounding may turn a token, so no other run need agree.
+        assert all(
+            row["grad_norm"] > 0 and row.get("sampler_gap", 0) < 0.1 for row in logged(tmp_path / "cuda")
+        )
+
+
+def test_a_stopped_run_resumes(gpu, inputs, tmp_path):
+    train = partial(scenario("sft"), inputs, device="cuda", max_steps=2, save_steps=1)
+    with pytest.raises(scenarios.StopError):
+        train(output_dir=tmp_path / "stopped", callback=scenarios.stop_after(1))
+    for name in ("stopped", "unbroken"):
+        train(output_dir=tmp_path / name)
+    scenarios.assert_same_weights(tmp_path / "stopped", tmp_path / "unbroken")
+
+
+def own_loop(model, **options):
+    def step(trainer):
+        groups = trainer.sample(["abc", "1+1?"], num_generations=2, max_completion_length=4)
+        reference = trainer.logprobs(groups, reference=True)
+
+        def loss(index, logprobs):
+            return (logprobs[0] - reference[index][0]).sum() - logprobs[1].sum() / 2
+
+        for _ in range(2):
+            trainer.forward_backward(groups, loss)
+        return [trainer.decode(group[0]) for group in groups], trainer.optim_step(1e-3)
+
+    with tempfile.TemporaryDirectory() as folder:
+        with tetherlm.Trainer(model, **options) as trainer:
+            first = step(trainer)
+            trainer.save(folder)
+        with tetherlm.Trainer.load(folder) as trainer:
+            return [*first, *step(trainer)]
+
+
+def generate(model, **options):
+    return tetherlm.generate(model, "abc", top_k=3, top_p=0.9, max_completion_length=4, **options)
+
+
+def evaluate(model, **options):
+    other = save_tiny(model + "-other", "qwen2", num_hidden_layers=1, seed=1)
+    options |= {"prompts": PROMPTS[:3], "reward": "length", "max_completion_length": 4}
+    return tetherlm.evaluate(model=model, reference=other, **options)
+
+
+# Each gives something that can be compared to rounding.
+OTHER_JOBS = {"Trainer": own_loop, "generate": generate, "evaluate": evaluate}
+
+
+@pytest.mark.parametrize("job", OTHER_JOBS.values(), ids=OTHER_JOBS)
+def test_other_jobs_equal_the_cpus_and_replay_graphs(job, qwen_folder, caplog):
+    with simulated_gpu() as gpu:
+        result = job(qwen_folder, device="cuda", dtype="float32")
+    assert gpu.graphs.replays and not gpu.hub_kernels
+    assert "Running without" not in caplog.text
+    scenarios._assert_close(result, job(qwen_folder, device="cpu", dtype="float32"))

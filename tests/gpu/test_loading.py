@@ -1,0 +1,116 @@
+"""What a GPU is given at load, and what is given up when something fails."""
+
+import traceback
+from dataclasses import replace
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+import tetherlm
+from tests.gpu.simulated import WHOLE_PATH, simulated_gpu
+from tests.gpu.test_graphs import ONE_LAYER, on_the_gpu
+from tests.models.comparing import EPISODES, TILE, assert_scores_as_stock, warnings_in
+from tests.scenarios import assert_equal_to_rounding, record
+from tests.tiny import tiny_model, tiny_tokenizer
+from tests.tuning import tune
+from tetherlm.distributed.devices import choose_dtype
+from tetherlm.errors import InputError
+from tetherlm.ops import kernels
+
+SHORT = {"max_steps": 1, "dtype": "float32", "max_completion_length": 4}
+
+
+def test_a_model_that_the_caller_loaded_gets_no_hub_kernels(gpu, qwen_folder, tmp_path):
+    """transformers would fetch them at the next change of mode, now that the model is on a GPU."""
+    model = AutoModelForCausalLM.from_pretrained(qwen_folder).train()
+    tune(model.cuda(), tmp_path, tokenizer=tiny_tokenizer(), device="cuda", **SHORT)
+    model.train()
+    assert record(tmp_path)["path"] == WHOLE_PATH and not gpu.hub_kernels
+
+
+def test_bfloat16_is_refused_before_sm_80_and_is_not_the_default_there(qwen_folder):
+    with simulated_gpu(75):
+        assert choose_dtype("auto", torch.device("cuda")) == torch.float32
+        with pytest.raises(InputError, match=r"bfloat16.*8\.0.*T4.*--dtype float32"):
+            tetherlm.generate(qwen_folder, "abc", device="cuda", dtype="bfloat16")
+    with simulated_gpu(80):
+        assert choose_dtype("auto", torch.device("cuda")) == torch.bfloat16
+
+
+def is_called_from(*files):
+    return any(frame.f_code.co_filename.endswith(files) for frame, _ in traceback.walk_stack(None))
+
+
+def replace_kernel(monkeypatch, name, change):
+    """`change` gets the kernel's result."""
+    kernel = getattr(kernels.GPU, name)
+    changed = {name: lambda *args, **kwargs: change(kernel(*args, **kwargs))}
+    monkeypatch.setattr(kernels, "GPU", replace(kernels.GPU, **changed))
+
+
+@pytest.mark.parametrize("name", ["tile_gradient", "sample"])
+def test_a_kernel_that_misses_only_through_the_whole_model_goes_alone(gpu, name, monkeypatch, caplog):
+    def wrong_in_a_model(result):
+        if is_called_from("ops/twins.py"):
+            return result
+        return (result[0], result[1] * 1.5) if name == "sample" else result * 1.5
+
+    with monkeypatch.context() as patch:
+        replace_kernel(patch, name, wrong_in_a_model)
+        offered = {name for name, kernel in vars(kernels.GPU).items() if kernel}
+        route = on_the_gpu(tiny_model(**ONE_LAYER).bfloat16()).route
+    assert str(route) == WHOLE_PATH and set(route.kernels) == offered - {name}
+    [warning] = warnings_in(caplog)
+    assert f"without the kernel for {name}" in warning
+
+
+@pytest.fixture(scope="module")
+def on_the_cpu(qwen_folder, tmp_path_factory):
+    return tune(qwen_folder, tmp_path_factory.mktemp("run"), **SHORT).output_dir
+
+
+@pytest.mark.parametrize("name", ["tree_attention", "tile_gradient", "sample"])
+def test_a_kernel_that_fails_after_load_goes_alone(name, qwen_folder, on_the_cpu, tmp_path, monkeypatch):
+    def failing_later(result):
+        if is_called_from("/check.py", "memory/costs.py"):
+            return result
+        raise torch._dynamo.exc.TorchDynamoException("out of resource: shared memory")
+
+    with simulated_gpu(), monkeypatch.context() as patch:
+        replace_kernel(patch, name, failing_later)
+        tune(qwen_folder, tmp_path, device="cuda", **SHORT)
+    assert_equal_to_rounding(tmp_path, on_the_cpu)
+    [warning] = [one for one in record(tmp_path)["warnings"] if "Running without" in one]
+    assert f"the kernel for {name}" in warning and "shared memory" in warning
+    assert record(tmp_path)["path"] == WHOLE_PATH
+
+
+def test_a_capture_that_fails_after_load_is_given_up(qwen_folder, on_the_cpu, tmp_path, monkeypatch):
+    def waiting_later(result):
+        if not is_called_from("/check.py"):
+            result[1].sum().item()
+        return result
+
+    with simulated_gpu(), monkeypatch.context() as patch:
+        replace_kernel(patch, "sample", waiting_later)
+        tune(qwen_folder, tmp_path, device="cuda", **SHORT)
+    assert_equal_to_rounding(tmp_path, on_the_cpu)
+    [warning] = [one for one in record(tmp_path)["warnings"] if "Running without" in one]
+    assert "without CUDA graphs" in warning and "not permitted" in warning
+    assert record(tmp_path)["path"] == "fast, kernels, compiled layers"
+
+
+def test_padding_changes_no_score_and_the_reference_and_the_policy_share_a_mask(gpu):
+    model = on_the_gpu(tiny_model("gemma2"))
+    assert_scores_as_stock(model, checkpointing=True)
+    reference, batches = model.frozen_copy(), [EPISODES[:3], EPISODES[3:]]
+    kernels.flex.block_mask.cache_clear()
+    with torch.inference_mode():
+        expected = [reference.score(batch, 1.0, TILE).logps for batch in batches]
+    for batch, logps in zip(batches, expected, strict=True):
+        scores = model.score(batch, 1.0, TILE).logps
+        scores.sum().backward()
+        assert torch.equal(scores, logps)
+    # One for each batch and kind of layer: with a window, and without.
+    assert kernels.flex.block_mask.cache_info().misses == 4
