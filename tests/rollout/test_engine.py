@@ -17,12 +17,14 @@ from tests.models.comparing import (
     routed,
     starts,
 )
-from tests.tiny import END, HYBRID, tiny_model, tiny_tokenizer
+from tests.tiny import END, HYBRID, stock_logps, tiny_model, tiny_tokenizer
 from tetherlm.errors import RunError
 from tetherlm.memory.costs import cache_bytes_per_token
 from tetherlm.models.forward.route import Route
 from tetherlm.models.io.source import ModelSource
+from tetherlm.rollout.engine import Engine
 from tetherlm.rollout.sampling import SamplingParams
+from tetherlm.rollout.scheduler import Capacity
 
 # Several end ids, so that rows finish at many different steps.
 RAGGED = SamplingParams(9, (END, 6, 7, 8, 9, 10))
@@ -194,3 +196,43 @@ def test_logits_that_are_not_finite_stop_the_run(options, fast):
 
 def test_the_cache_holds_keys_and_values_for_each_layer_and_key_head():
     assert cache_bytes_per_token(routed(tiny_model())) == 2 * 2 * 2 * 8 * 4
+
+
+def turn_after(rollout, prompt, key, params=None):
+    generation = rollout.submit(prompt, key, params)
+    while not generation.stop:
+        rollout.collect()
+    rollout.finish(generation, keep_cache=True)
+    return generation
+
+
+@pytest.mark.parametrize("shape", [{}, {"family": "qwen3_next", **HYBRID}], ids=["attention", "recurrent"])
+def test_a_prompt_that_continues_a_kept_cache_computes_only_its_new_tokens_and_samples_the_same(shape):
+    model, params = routed(tiny_model(**shape)), SamplingParams(4, ())
+    computed, turns = computed_by(model), []
+    for is_evicted in (False, True):
+        rollout = Engine(model).begin(params, Capacity(1, 1, 1, 32, 64, completion_length=16))
+        prompt = [4, 5, 6, *turn_after(rollout, [4, 5, 6], 1).turn, 7, 8]
+        if is_evicted:
+            turn_after(rollout, [9], 2)
+        computed.clear()
+        turns.append(turn_after(rollout, prompt, 3))
+        assert computed == [9 if is_evicted else 3, 1, 1, 1]
+    assert turns[0].turn == turns[1].turn
+    assert_close(torch.tensor(turns[0].logps), stock_logps(model.stock, prompt, turns[0].turn))
+
+
+@both_paths
+def test_longer_prompts_and_other_settings_are_sampled_as_if_alone(fast):
+    model = on_path(tiny_model(), fast)
+
+    def grow(prompt_length, length):
+        return Capacity(2, 2, 1, prompt_length, 64, length)
+
+    cold, greedy = SamplingParams(3, (), temperature=0.3), SamplingParams(12, (), temperature=0)
+    requests = [([4], 0, RAGGED), ([5] * 20, 1, RAGGED), ([6], 2, cold), ([7] * 9, 3, greedy), ([8], 4, cold)]
+    rollout = Engine(model).begin(RAGGED, grow(1, 9), grow)
+    together = [rollout.submit(*request) for request in requests]
+    rollout.complete([])
+    alone = [sample(model, [(prompt, key)], params)[0] for prompt, key, params in requests]
+    assert ids_of(together) == ids_of(alone)

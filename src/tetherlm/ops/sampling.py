@@ -25,6 +25,11 @@ def sample_key(*identity: int | str) -> int:
     return int.from_bytes(digest, "little", signed=True)
 
 
+def shifted_key(key: int, offset: int) -> int:
+    """The key that draws at each position plus `offset` what `key` draws at that position."""
+    return (key - (offset << 32) * _GOLDEN + 2**63) % 2**64 - 2**63
+
+
 def gumbel_noise(keys: Tensor, positions: Tensor, count: int) -> Tensor:
     """`(B, count)`: outputs `position * 2**32 + 1` onward of the SplitMix64 stream that each key seeds."""
     counters = (positions[:, None] << 32) + torch.arange(1, count + 1, device=keys.device)

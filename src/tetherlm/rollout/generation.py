@@ -1,8 +1,8 @@
-"""An episode while it is being sampled."""
+"""A completion while it is being sampled."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from tetherlm.errors import RunError
 from tetherlm.models.forward.language_model import LanguageModel
 from tetherlm.ops.episode import Episode
+from tetherlm.ops.sampling import shifted_key
 from tetherlm.ops.tree import Ids
 from tetherlm.rollout.sampling import SamplingParams
 
@@ -67,6 +68,21 @@ class Generation:
         self.ids += tokens
         self.mask += [False] * len(tokens)
         self.turn_start, self.stop = len(self.ids), None if self.tokens_left else "length"
+
+    def take_over(self, earlier: "Generation", room: int) -> bool:
+        """Becomes the next turn of `earlier`, if the prompt continues that and all fits in `room` tokens.
+
+        It samples the same tokens either way.
+        """
+        given = list(self.prompt[len(earlier.prompt) :])
+        max_length = len(given) + self.sampling.max_length
+        continues = given[: len(earlier.ids)] == earlier.ids
+        if not (continues and max_length <= room and self.prompt[: len(earlier.prompt)] == earlier.prompt):
+            return False
+        self.prompt, self.ids, self.mask = earlier.prompt, given, [False] * len(given)
+        self.key, self.turn_start = shifted_key(self.key, len(given)), len(given)
+        self.sampling = replace(self.sampling, max_length=max_length)
+        return True
 
 
 def sample_next(model: LanguageModel, raw: Tensor, episodes: Sequence[Generation]) -> Tensor:

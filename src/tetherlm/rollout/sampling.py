@@ -23,6 +23,10 @@ class SamplingParams:
     top_p: float = 1.0
     stops: Callable[[Sequence[int]], bool] | None = None
 
+    def chooses_like(self, other: "SamplingParams") -> bool:
+        """Whether the two can be sampled in one batch."""
+        return (self.temperature, self.top_k, self.top_p) == (other.temperature, other.top_k, other.top_p)
+
     def choose(
         self, model: LanguageModel, raw: Tensor, keys: Tensor, places: Tensor
     ) -> tuple[Tensor, Tensor]:

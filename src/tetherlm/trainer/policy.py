@@ -1,6 +1,7 @@
 """The forward-only half of a trainer: a model that samples and scores, within a memory budget."""
 
 import os
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -156,15 +157,33 @@ class Policy:
 
     def begin_rollout(self, prompts: Sequence[Ids], group_size: int, params: SamplingParams) -> Rollout:
         """A rollout with room for these prompts, one an episode. Call it inside `planner.within`."""
-        planner, counts, longest = self.planner, Counter(prompts).values(), max(map(len, prompts))
+        planner, counts, shared = self.planner, Counter(prompts).values(), _shared_length(prompts)
         group_size = min(group_size, max(counts))
         groups = sum(-(-count // group_size) for count in counts)
-        self._cover(Workload(groups, group_size, longest, params.max_length, _shared_length(prompts)))
-        slots, prompt_slots = planner.cache_slots(groups, group_size)
-        if self.model.route.graphs:  # The cache is then kept for later rollouts, so it must hold any prompt.
-            longest = max(longest, planner.workload.prompt_length)
-        capacity = Capacity(slots, prompt_slots, min(group_size, slots), longest, planner.forward_tokens)
-        return self.sampler.begin(params, capacity)
+
+        def grow(prompt_length: int, length: int) -> Capacity:
+            self._cover(Workload(groups, group_size, prompt_length, length, shared))
+            return self._capacity(planner.cache_slots(groups, group_size), group_size, length)
+
+        longest = max(map(len, prompts))
+        capacity = grow(longest, params.max_length)
+        # With graphs the cache is kept for later rollouts, so it must hold any prompt.
+        if not self.model.route.graphs:
+            capacity = capacity._replace(prompt_length=longest)
+        return self.sampler.begin(params, capacity, grow)
+
+    def begin_open_rollout(self, conversations: int, group_size: int, params: SamplingParams) -> Rollout:
+        """A rollout for requests that are not known yet. It needs an open-ended `spec`."""
+        planner = self.planner
+
+        def grow(prompt_length: int, length: int) -> Capacity:
+            # Doubling keeps new caches rare. A slot also holds what a conversation adds to its first prompt.
+            room = min(1 << (prompt_length - 1).bit_length(), self.spec.source.limit or sys.maxsize)
+            self._cover(Workload(conversations, 1, room, room + length))
+            slots = planner.cache_slots(conversations, 1)
+            return self._capacity(slots, group_size, planner.workload.completion_length)
+
+        return self.sampler.begin(params, grow(1, params.max_length), grow)
 
     def complete(
         self, prompts: Sequence[Ids], keys: Sequence[int], group_size: int, params: SamplingParams
@@ -245,6 +264,11 @@ class Policy:
             return checked
 
         return self.world.own(check_and_plan)
+
+    def _capacity(self, cache_slots: tuple[int, int], group_size: int, completion_length: int) -> Capacity:
+        (slots, prompt_slots), planner = cache_slots, self.planner
+        lengths = planner.workload.prompt_length, planner.forward_tokens, completion_length
+        return Capacity(slots, prompt_slots, min(group_size, slots), *lengths)
 
     def _cover(self, needed: Workload) -> None:
         planned = self.planner.workload
