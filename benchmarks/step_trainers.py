@@ -205,6 +205,8 @@ def timed_trl_steps(
             end_turn()
 
     quiet = {"save_strategy": "no", "logging_strategy": "no", "report_to": "none", "disable_tqdm": True}
+    if not hasattr(GRPOConfig, "activation_checkpointing"):  # vLLM may hold transformers at an older release.
+        settings = {name.replace("activation_", "gradient_"): value for name, value in settings.items()}
     config = GRPOConfig(str(folder / "trl"), beta=BETA, **quiet | settings)
     trainer = Timed(
         str(folder / "model"), reward, config, Dataset.from_list(prompts), callbacks=[Clock()], **arguments
