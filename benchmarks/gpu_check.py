@@ -31,8 +31,8 @@ from tests.processes import FORKS, kill_at_random
 from tests.tiny import tiny_model
 from tetherlm.models.forward.language_model import LanguageModel
 from tetherlm.ops.backend import Backend
+from tetherlm.ops.kernel_check import AttentionShape, KernelCheck
 from tetherlm.ops.logits import LogitTransform
-from tetherlm.ops.twins import AttentionShape, Comparison
 from tetherlm.rollout.engine import Engine
 from tetherlm.rollout.sampling import SamplingParams
 from tetherlm.rollout.scheduler import Capacity
@@ -70,7 +70,7 @@ def kernel(device, folder, name):
     on_gpu = device == "cuda"
     layers = {QWEN, UNUSUAL} if on_gpu else {UNUSUAL._replace(heads=1, key_heads=1)}
     dtype, vocabulary = (torch.bfloat16, 151_936) if on_gpu else (torch.float32, 300)
-    comparison = Comparison(frozenset(layers), vocabulary, LogitTransform(), dtype, torch.device(device))
+    comparison = KernelCheck(frozenset(layers), vocabulary, LogitTransform(), dtype, torch.device(device))
     with flex_on_any_device():
         error = comparison.error(GPU, name)
     return error <= comparison.tolerance, f"worst row off by {error:.1e}; limit {comparison.tolerance}"

@@ -17,8 +17,8 @@ from tetherlm.models.forward.check import probe_episodes
 from tetherlm.models.forward.language_model import LanguageModel
 from tetherlm.models.forward.layers import our_forwards
 from tetherlm.models.forward.route import Route
+from tetherlm.ops.kernel_check import AttentionShape
 from tetherlm.ops.kernels import GPU
-from tetherlm.ops.twins import AttentionShape
 from tetherlm.rollout.decoder import Decoder
 from tetherlm.rollout.sampling import SamplingParams
 from tetherlm.rollout.scheduler import Capacity

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 import tetherlm
 from tests.gpu.simulated import WHOLE_PATH, simulated_gpu
 from tests.gpu.test_graphs import ONE_LAYER, on_the_gpu
-from tests.models.comparing import EPISODES, TILE, assert_scores_as_stock, warnings_in
+from tests.models.comparing import EPISODES, assert_scores_as_stock, warnings_in
 from tests.scenarios import assert_equal_to_rounding, record
 from tests.tiny import tiny_model, tiny_tokenizer
 from tests.tuning import tune
@@ -52,7 +52,7 @@ def replace_kernel(monkeypatch, name, change):
 @pytest.mark.parametrize("name", ["tile_gradient", "sample"])
 def test_a_kernel_that_misses_only_through_the_whole_model_goes_alone(gpu, name, monkeypatch, caplog):
     def wrong_in_a_model(result):
-        if is_called_from("ops/twins.py"):
+        if is_called_from("ops/kernel_check.py"):
             return result
         return (result[0], result[1] * 1.5) if name == "sample" else result * 1.5
 
@@ -102,15 +102,19 @@ def test_a_capture_that_fails_after_load_is_given_up(qwen_folder, on_the_cpu, tm
 
 
 def test_padding_changes_no_score_and_the_reference_and_the_policy_share_a_mask(gpu):
-    model = on_the_gpu(tiny_model("gemma2"))
-    assert_scores_as_stock(model, checkpointing=True)
-    reference, batches = model.frozen_copy(), [EPISODES[:3], EPISODES[3:]]
-    kernels.flex.block_mask.cache_clear()
-    with torch.inference_mode():
-        expected = [reference.score(batch, 1.0, TILE).logps for batch in batches]
-    for batch, logps in zip(batches, expected, strict=True):
-        scores = model.score(batch, 1.0, TILE).logps
-        scores.sum().backward()
-        assert torch.equal(scores, logps)
-    # One for each batch and kind of layer: with a window, and without.
-    assert kernels.flex.block_mask.cache_info().misses == 4
+    options = {"tokenizer": tiny_tokenizer(), "device": "cuda", "dtype": "float32"}
+    with tetherlm.Trainer(tiny_model("gemma2"), **options) as trainer:
+        assert_scores_as_stock(trainer.model, checkpointing=True)
+        groups, gaps = [EPISODES[:4], EPISODES[4:]], []
+        kernels.flex.block_mask.cache_clear()
+        with torch.inference_mode():
+            reference = trainer.logprobs(groups, reference=True)
+
+        def loss(index, logprobs):
+            gaps.append(torch.cat(logprobs).detach() - torch.cat(reference[index]))
+            return torch.cat(logprobs).sum()
+
+        trainer.forward_backward(groups, loss)
+    assert not torch.cat(gaps).any()
+    # One for the layer with a window, and one for the layer without.
+    assert kernels.flex.block_mask.cache_info()[:2] == (2, 2)

@@ -7,7 +7,7 @@ from tetherlm.models.forward.language_model import LanguageModel
 from tetherlm.models.forward.layers import our_forwards
 from tetherlm.ops.episode import Episode
 from tetherlm.ops.sampling import sample_key
-from tetherlm.rollout.check import settle_route
+from tetherlm.rollout.check import choose_route
 from tetherlm.rollout.engine import Engine
 from tetherlm.rollout.sampling import SamplingParams
 from tetherlm.rollout.scheduler import Capacity
@@ -35,7 +35,7 @@ def routed(module, route=None, longest=64, **optimizations):
     """Our forwards stay on the module. Outside our passes they are stock."""
     _KEPT_OPEN.append(our_forwards(module))
     _KEPT_OPEN[-1].__enter__()
-    return LanguageModel(module, route or settle_route(module, longest, **optimizations))
+    return LanguageModel(module, route or choose_route(module, longest, **optimizations))
 
 
 def starts(prompts=PROMPTS, size=3):

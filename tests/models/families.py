@@ -22,8 +22,8 @@ from tests.models.comparing import (
 from tests.tiny import END, FAST_FAMILIES, HYBRID, tiny_model, tiny_tokenizer
 from tetherlm.models.io.adapters import Lora
 from tetherlm.models.io.architecture import auto_class
+from tetherlm.models.io.loaders import LoadOptions
 from tetherlm.models.io.loading import load_for_training
-from tetherlm.models.io.origins import LoadOptions
 from tetherlm.models.io.saving import save_model
 from tetherlm.models.io.source import ModelSource
 from tetherlm.rollout.sampling import SamplingParams

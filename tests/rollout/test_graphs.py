@@ -15,7 +15,7 @@ from tests.tuning import tune
 from tetherlm.models.forward import layers
 from tetherlm.models.forward.language_model import LanguageModel
 from tetherlm.ops.backend import PYTORCH
-from tetherlm.rollout.check import settle_route
+from tetherlm.rollout.check import choose_route
 from tetherlm.rollout.decoder import Decoder
 from tetherlm.rollout.sampling import SamplingParams
 from tetherlm.rollout.scheduler import Capacity
@@ -24,7 +24,7 @@ from tetherlm.trainer import loading as opening
 
 def tune_with(monkeypatch, model, folder, **optimizations):
     monkeypatch.setattr(
-        opening, "settle_route", lambda module, longest, _: settle_route(module, longest, **optimizations)
+        opening, "choose_route", lambda module, longest, _: choose_route(module, longest, **optimizations)
     )
     tune(model, folder, max_steps=2)
     return record(folder)

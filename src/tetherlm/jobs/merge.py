@@ -9,7 +9,7 @@ from tetherlm import files
 from tetherlm.errors import InputError, RunError, TetherError
 from tetherlm.files import expand_home
 from tetherlm.models.io.adapters import without_peft
-from tetherlm.models.io.origins import FromCheckpoint
+from tetherlm.models.io.loaders import FromCheckpoint
 from tetherlm.models.io.saving import save_model
 from tetherlm.models.io.source import ModelSource
 from tetherlm.settings import MergeSettings
@@ -25,7 +25,7 @@ def merge(settings: MergeSettings) -> Path:
     source = ModelSource(
         located(settings.model, settings.trust_remote_code), None, settings.trust_remote_code
     )
-    if not (source.is_adapter or isinstance(source.origin, FromCheckpoint)):
+    if not (source.is_adapter or isinstance(source.loader, FromCheckpoint)):
         raise InputError(f"{settings.model} is a whole model, not an adapter. It can be served as it is.")
     # An adapter that was trained on four bits is merged into those very values.
     module = source.load(torch.float32, dequantised=True)

@@ -1,4 +1,4 @@
-"""The prices, in bytes, that a plan multiplies."""
+"""What a token, a prompt and a completion cost in bytes, for the memory plan."""
 
 import math
 from dataclasses import dataclass, replace
@@ -22,7 +22,7 @@ LOGIT_BYTES = 20
 # The sampling kernel makes none, but greedy decoding makes two.
 _KERNEL_LOGIT_BYTES = 10
 # Allocators round sizes up and leave gaps.
-GAPS = {"cpu": 1.3, "cuda": 1.15}
+FRAGMENTATION = {"cpu": 1.3, "cuda": 1.15}
 # Recurrent layers work in chunks of about this many tokens, so a shorter trial would mostly measure padding.
 _CHUNK = 64
 
@@ -47,7 +47,7 @@ class Footprint:
 @dataclass(frozen=True)
 class Costs:
     # In a rollout: a prompt, and one completion of it.
-    room: int
+    prompt_slot: int
     slot: int
     # A token of a pass: without gradients, with them, and with activation checkpointing.
     forward_token: int
@@ -83,21 +83,25 @@ def costs_of(model: LanguageModel, footprint: Footprint, workload: Workload) -> 
     token = activations + forward if footprint.trains else forward
     checkpointed = layers * width * itemsize + one_layer // 2 + forward
 
-    room = slot = 0
+    prompt_slot = slot = 0
     if workload.samples:
         by_kernel = route.backend.sample is not PYTORCH.sample
         slot = config.vocab_size * (_KERNEL_LOGIT_BYTES if by_kernel else LOGIT_BYTES) * (1 + route.graphs)
         if route.fast:
             cached, state = cache_bytes_per_token(model), _state_bytes(model)
-            room = workload.prompt_length * cached + state
+            prompt_slot = workload.prompt_length * cached + state
             slot += workload.completion_length * cached + state + 4 * state // max(1, len(route.states))
         elif attends:
             slot += longest * 4 * layers * width * itemsize + workload.prompt_length * one_layer
 
-    of_a_pass = forward, token, min(token, checkpointed) if model.layers else token
-    sizes = room, slot, *(max(size, footprint.reference_token / GAPS[kind]) for size in of_a_pass)
+    per_token = forward, token, min(token, checkpointed) if model.layers else token
+    sizes = (
+        prompt_slot,
+        slot,
+        *(max(size, footprint.reference_token / FRAGMENTATION[kind]) for size in per_token),
+    )
     kept_logits = config.vocab_size * itemsize * (kind == "cpu" and route.fast and footprint.trains)
-    return Costs(*(math.ceil(size * GAPS[kind]) for size in (*sizes, kept_logits)))
+    return Costs(*(math.ceil(size * FRAGMENTATION[kind]) for size in (*sizes, kept_logits)))
 
 
 def forward_token_bytes(model: LanguageModel, workload: Workload) -> int:

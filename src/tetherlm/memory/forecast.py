@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from tetherlm.errors import InputError
 from tetherlm.memory import gauges
-from tetherlm.memory.costs import GAPS, LOGIT_BYTES
+from tetherlm.memory.costs import FRAGMENTATION, LOGIT_BYTES
 from tetherlm.memory.fixed import Machine, Weights, fixed_parts
 from tetherlm.memory.plan import Workload
 from tetherlm.models.io.architecture import text_modules
@@ -68,7 +68,7 @@ def forecast(skeleton: PreTrainedModel, tuning: Tuning, workload: Workload, mach
     one_layer = max(16 * width, sum(map(sum, linear.values())) // layers) * itemsize
     passing = tokens * (_COPIES_OF_A_LAYER * one_layer + 2**14) + 2 * kept * workload.samples
     widened = 2 * itemsize * max((shape.numel() for shape in linear.values()), default=0) * tuning.four_bit
-    varying = GAPS[machine.kind] * (kept + passing) + 2**19 * LOGIT_BYTES + widened
+    varying = FRAGMENTATION[machine.kind] * (kept + passing) + 2**19 * LOGIT_BYTES + widened
     return Forecast(fixed + kept * bool(weights.trained), int(fixed + varying + _AFTER_LOADING), whole)
 
 

@@ -244,7 +244,7 @@ class Planner:
 
     def _cache_bytes(self, slots: int, prompt_slots: int) -> int:
         spare = self._model.route.graphs or self._model.route.compiled
-        return prompt_slots * self._costs.room + (slots + spare) * self._costs.slot
+        return prompt_slots * self._costs.prompt_slot + (slots + spare) * self._costs.slot
 
     def _parts(self, plan: Plan) -> dict[str, int]:
         costs, largest = self._costs, max(plan.split_above, self._sequence)

@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 _PLAIN_OPTIMIZATIONS = ("shares_prefill", "pads", "stock_cache")
 
 
-def settle_route(
+def choose_route(
     module: nn.Module,
     longest: int,
     kernels: Backend | None = None,

@@ -19,15 +19,15 @@ from tetherlm.models.forward.language_model import LanguageModel
 from tetherlm.models.forward.layers import our_forwards
 from tetherlm.models.io import quantising
 from tetherlm.models.io.adapters import Lora, without_peft
+from tetherlm.models.io.loaders import InMemory, LoadOptions, RandomInit
 from tetherlm.models.io.loading import load_for_training, load_for_use
-from tetherlm.models.io.origins import InMemory, LoadOptions, RandomInit
 from tetherlm.models.io.source import ModelSource
 from tetherlm.ngram import NgramModel
 from tetherlm.ops.backend import Backend
 from tetherlm.ops.linear import HAS_BFLOAT16
 from tetherlm.ops.native.backend import CPU
 from tetherlm.ops.native.library import CompilerError, library
-from tetherlm.rollout.check import settle_route
+from tetherlm.rollout.check import choose_route
 from tetherlm.settings import ModelOptions, TrainingOptions
 from tetherlm.text import first_line
 from tetherlm.trainer.resolve_model import stored_start
@@ -80,7 +80,7 @@ def load_frozen(stack: ExitStack, spec: ModelSpec, options: ModelOptions) -> Lan
     )
     with returning_freed_memory():
         module = load_for_use(spec.source, machine.dtype, device)
-    return routed(stack, module, spec.max_length, spec.compiles)
+    return prepare_model(stack, module, spec.max_length, spec.compiles)
 
 
 def load_trainable(stack: ExitStack, spec: ModelSpec, options: TrainingOptions) -> TrainableModel:
@@ -89,7 +89,7 @@ def load_trainable(stack: ExitStack, spec: ModelSpec, options: TrainingOptions) 
     device, shards = world.device, options.shard and world.size > 1
     if options.shard and not shards:
         log.info("--shard divides the model among the processes that torchrun starts, and there is only one.")
-    if shards and isinstance(source.origin, InMemory):
+    if shards and isinstance(source.loader, InMemory):
         log.info("With shard, the loaded model is left as it is. The tuned one is what gets saved.")
     if shards:
         stack.enter_context(returning_freed_memory())
@@ -97,30 +97,34 @@ def load_trainable(stack: ExitStack, spec: ModelSpec, options: TrainingOptions) 
         raise InputError("load_in_4bit (--load-in-4bit) trains only an adapter. Set --lora-r, such as 16.")
     machine = Machine(device.type, choose_dtype(options.dtype, device), world.size, shards)
     lora = Lora(options.lora_r, options.lora_alpha, options.lora_target_modules, options.seed)
-    tuning = Tuning(source.origin.adapter_rank or lora.rank, lora.targets, options.load_in_4bit)
+    tuning = Tuning(source.loader.adapter_rank or lora.rank, lora.targets, options.load_in_4bit)
     world.everywhere(
         lambda: _refuse_from_shapes(source, tuning, spec.workload, machine, device, options.memory)
     )
 
     in_place = spec.in_place and not shards
-    how = LoadOptions(machine.dtype, device, options.load_in_4bit, False, in_place, spec.causal_class)
+    load_options = LoadOptions(
+        machine.dtype, device, options.load_in_4bit, False, in_place, spec.causal_class
+    )
     with returning_freed_memory():
-        loaded = load_for_training(source, how, lora, shards)
-    model = routed(stack, loaded.module, spec.max_length)
+        loaded = load_for_training(source, load_options, lora, shards)
+    model = prepare_model(stack, loaded.module, spec.max_length)
     is_large = sum(weight.numel() for weight in loaded.module.parameters()) >= _SMALLEST_FOR_BFLOAT16
     if HAS_BFLOAT16 and is_large and device.type == "cpu" and options.dtype == "auto":
         log.info("This processor multiplies faster in bfloat16. For that, pass --dtype bfloat16.")
     # A new model's weights follow from its settings, but differ by rounding between processors.
-    fingerprint = "ngram" if isinstance(source.origin, RandomInit) else loaded.fingerprint
-    return TrainableModel(model, loaded.masters, stored_start(source, loaded.module, lora, how), fingerprint)
+    fingerprint = "ngram" if isinstance(source.loader, RandomInit) else loaded.fingerprint
+    return TrainableModel(
+        model, loaded.masters, stored_start(source, loaded.module, lora, load_options), fingerprint
+    )
 
 
-def routed(stack: ExitStack, module: nn.Module, longest: int, compiling: bool = True) -> LanguageModel:
+def prepare_model(stack: ExitStack, module: nn.Module, longest: int, compiling: bool = True) -> LanguageModel:
     """For sequences of up to `longest` tokens. The module is stock again when `stack` closes."""
     stack.enter_context(our_forwards(module))
     if not next(module.parameters()).is_cuda:
-        return LanguageModel(module, settle_route(module, longest, _cpu_kernels(module)))
-    return LanguageModel(module, settle_route(module, longest, _gpu_kernels(), compiling, graphs=True))
+        return LanguageModel(module, choose_route(module, longest, _cpu_kernels(module)))
+    return LanguageModel(module, choose_route(module, longest, _gpu_kernels(), compiling, graphs=True))
 
 
 def _refuse_from_shapes(
@@ -132,9 +136,9 @@ def _refuse_from_shapes(
     budget: int | None,
 ) -> None:
     four_bit = (
-        tuning.four_bit or source.origin.four_bit or quantising.stored_method(source.config) == "bitsandbytes"
+        tuning.four_bit or source.loader.four_bit or quantising.stored_method(source.config) == "bitsandbytes"
     )
-    given = list(source.origin.module.parameters()) if isinstance(source.origin, InMemory) else []
+    given = list(source.loader.module.parameters()) if isinstance(source.loader, InMemory) else []
     if tuning.rank == 0 and not all(weight.requires_grad for weight in given):
         tuning = Tuning(None)  # The planner counts what is trained, once it has the model.
     needs = forecast(source.skeleton(), tuning._replace(four_bit=four_bit), workload, machine)
@@ -143,7 +147,7 @@ def _refuse_from_shapes(
     fixes += ["lower --lora-r"] * ((tuning.rank or 0) > 64) + ["load it in 4 bits (--load-in-4bit)"] * bool(
         tuning.rank and not four_bit
     )
-    fixes += ["lower --width or --context"] * isinstance(source.origin, RandomInit)
+    fixes += ["lower --width or --context"] * isinstance(source.loader, RandomInit)
     refuse_what_cannot_fit(needs, device, budget, fixes, any(weight.device == device for weight in given))
 
 

@@ -10,7 +10,14 @@ from transformers import AutoConfig, PreTrainedTokenizerBase
 from tetherlm.errors import InputError
 from tetherlm.files import expand_home
 from tetherlm.models.io.adapters import Lora, without_peft
-from tetherlm.models.io.origins import FromCheckpoint, InMemory, LoadOptions, Origin, Pretrained, RandomInit
+from tetherlm.models.io.loaders import (
+    FromCheckpoint,
+    InMemory,
+    LoadOptions,
+    ModelLoader,
+    Pretrained,
+    RandomInit,
+)
 from tetherlm.models.io.repository import Repository, is_missing_folder
 from tetherlm.models.io.source import ModelSource
 from tetherlm.runs import checkpoints, record
@@ -32,7 +39,7 @@ def reference_source(
     reference: object, source: ModelSource, trust_remote_code: bool, longest: int
 ) -> ModelSource:
     """Refuses a reference that cannot score what `source` samples."""
-    if isinstance(source.origin, InMemory) and reference is source.origin.module:
+    if isinstance(source.loader, InMemory) and reference is source.loader.module:
         raise InputError("reference is the very model that is trained. Drop it: the start is the default.")
     tokenizer = None if isinstance(reference, str) else source.tokenizer
     found = ModelSource(located(reference, trust_remote_code), tokenizer, trust_remote_code)
@@ -75,35 +82,37 @@ def located(model: object, trust_remote_code: bool) -> object:
     return _checkpointed(checkpoint.path, trust_remote_code)
 
 
-def stored_start(source: ModelSource, module: nn.Module, lora: Lora, how: LoadOptions) -> dict[str, object]:
+def stored_start(
+    source: ModelSource, module: nn.Module, lora: Lora, load_options: LoadOptions
+) -> dict[str, object]:
     """What a checkpoint needs, beside its trained weights, to be a model."""
-    origin = source.origin
-    if isinstance(origin, FromCheckpoint):
-        lora, how, origin = origin.lora, origin.started_as, origin.start
+    loader = source.loader
+    if isinstance(loader, FromCheckpoint):
+        lora, load_options, loader = loader.lora, loader.start_options, loader.start
     stock = without_peft(module)
     is_whole = stock is module and all(
         one.requires_grad for one in module.state_dict(keep_vars=True).values()
     )
-    is_named = isinstance(origin, Pretrained) or (
-        origin.places and not isinstance(origin, RandomInit) and origin.adapter_rank is None
+    is_named = isinstance(loader, Pretrained) or (
+        loader.repositories and not isinstance(loader, RandomInit) and loader.adapter_rank is None
     )
-    named = origin.name if is_named and not is_whole else None
+    named = loader.name if is_named and not is_whole else None
     return {
         "model": named,
         # What the caller did to the frozen weights in memory is in no file.
-        "only_resumes": isinstance(origin, InMemory)
+        "only_resumes": isinstance(loader, InMemory)
         and not is_whole
-        and (origin.adapter_rank is not None or origin.is_resized),
-        "fingerprint": origin.base_fingerprint if named else None,
+        and (loader.adapter_rank is not None or loader.is_resized),
+        "fingerprint": loader.base_fingerprint if named else None,
         "lora_r": lora.rank,
         "lora_alpha": lora.alpha,
         "lora_target_modules": lora.targets,
-        "load_in_4bit": how.four_bit or origin.four_bit,
-        "causal_class": how.causal_class,
+        "load_in_4bit": load_options.four_bit or loader.four_bit,
+        "causal_class": load_options.causal_class,
     }
 
 
-def _checkpointed(folder: Path, trust: bool) -> Origin:
+def _checkpointed(folder: Path, trust: bool) -> ModelLoader:
     start, side_folder = checkpoints.read_start(folder)
     side_files: tuple[Repository, ...] = (Repository(str(side_folder)),) if side_folder else ()
     if start.get("only_resumes"):
@@ -112,17 +121,19 @@ def _checkpointed(folder: Path, trust: bool) -> Origin:
             "its run. Use the run's model/ or best/."
         )
     lora = Lora(start["lora_r"], start["lora_alpha"], start["lora_target_modules"])
-    how = LoadOptions(None, four_bit=start.get("load_in_4bit", False), causal_class=start["causal_class"])
-    origin: Origin
+    load_options = LoadOptions(
+        None, four_bit=start.get("load_in_4bit", False), causal_class=start["causal_class"]
+    )
+    loader: ModelLoader
     if start["model"] is None:
         with side_files[0].explained():
             config = AutoConfig.from_pretrained(side_files[0].name, trust_remote_code=trust)
-        origin = RandomInit(str(folder), config, None, side_files, trust)
+        loader = RandomInit(str(folder), config, None, side_files, trust)
     else:
         fix = f"Put that model back, or name another copy of it in {folder / START}."
         if is_missing_folder(start["model"]):
             raise InputError(f"{folder} needs the model that it started from, {start['model']!r}. {fix}")
-        origin = Pretrained(start["model"], trust)
-        if start.get("fingerprint") and start["fingerprint"] != origin.base_fingerprint:
+        loader = Pretrained(start["model"], trust)
+        if start.get("fingerprint") and start["fingerprint"] != loader.base_fingerprint:
             raise InputError(f"{start['model']!r} has changed since {folder} started from it. {fix}")
-    return FromCheckpoint(folder, side_files, origin, lora, how, partial(trained_weights, folder))
+    return FromCheckpoint(folder, side_files, loader, lora, load_options, partial(trained_weights, folder))

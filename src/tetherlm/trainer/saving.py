@@ -17,8 +17,8 @@ from tetherlm import files
 from tetherlm.errors import InputError, RunError
 from tetherlm.memory.plan import Workload
 from tetherlm.models.io.adapters import without_peft
-from tetherlm.models.io.origins import InMemory
-from tetherlm.models.io.saving import SideFiles, no_progress_bars, save_model
+from tetherlm.models.io.loaders import InMemory
+from tetherlm.models.io.saving import AuxiliaryFiles, no_progress_bars, save_model
 from tetherlm.models.io.source import ModelSource
 from tetherlm.runs import changes, checkpoints, model_folders, strict_json
 from tetherlm.settings import TrainerSettings
@@ -34,12 +34,12 @@ _COPIES = {"model": "start", "reference": "reference"}
 _GRADIENT = "gradient-00001.safetensors"
 
 
-def side_files(trainer: "Trainer") -> SideFiles:
+def side_files(trainer: "Trainer") -> AuxiliaryFiles:
     is_adapter = trainer.model.module is not trainer.model.stock
     return trainer.spec.source.files_to_save(trainer.chat.end_ids, is_adapter, trainer.options.load_in_4bit)
 
 
-def model_writer(trainer: "Trainer", side: SideFiles) -> Writer:
+def model_writer(trainer: "Trainer", side: AuxiliaryFiles) -> Writer:
     module, masters = trainer.model.to_save(side, trainer.optimizer.masters)
     return partial(
         save_model,
@@ -50,7 +50,7 @@ def model_writer(trainer: "Trainer", side: SideFiles) -> Writer:
     )
 
 
-def checkpoint_writer(trainer: "Trainer", side: SideFiles, staging: Path) -> Writer:
+def checkpoint_writer(trainer: "Trainer", side: AuxiliaryFiles, staging: Path) -> Writer:
     """Sharded processes write their parts into `staging` at once."""
     write_state = trainer.optimizer.writer(staging)
 
@@ -77,7 +77,7 @@ def save_trainer(trainer: "Trainer", folder: str | os.PathLike[str]) -> None:
     if optimizer.steps is None:
         raise RunError("The last optim_step failed part of the way, so these weights belong to no step.")
     sources = {"model": spec.source} | ({"reference": spec.reference} if spec.reference else {})
-    loaded = {role: one.origin.module for role, one in sources.items() if isinstance(one.origin, InMemory)}
+    loaded = {role: one.loader.module for role, one in sources.items() if isinstance(one.loader, InMemory)}
     if "model" in loaded and not trainer.planner.machine.shards:
         # It was trained in place. Only the reference has its first weights, or needs them.
         loaded["model"] = ((spec.workload.keeps_reference and trainer.reference) or trainer.model).module
@@ -208,7 +208,7 @@ def _replaceable(
                 f"{folder} is the working directory, and cannot be replaced. Choose a folder in it."
             )
         for source in filter(None, (spec.source, spec.reference)):
-            if any(Path(one.name).resolve() == path for one in source.origin.places):
+            if any(Path(one.name).resolve() == path for one in source.loader.repositories):
                 raise InputError(
                     f"{folder} holds a model that this trainer started from. Choose another folder."
                 )

@@ -16,8 +16,8 @@ from tetherlm.errors import RunError
 from tetherlm.models.forward.check import PROBE_TILE, probe_episodes
 from tetherlm.models.forward.language_model import LanguageModel
 from tetherlm.models.io.architecture import precisions
-from tetherlm.models.io.origins import twin_of
-from tetherlm.models.io.saving import SideFiles, saved_weights
+from tetherlm.models.io.loaders import shallow_copy
+from tetherlm.models.io.saving import AuxiliaryFiles, saved_weights
 from tetherlm.trainer import state_files
 from tetherlm.trainer.optimizer import AdamOptions, Optimizer
 
@@ -33,7 +33,7 @@ class ShardedModel(LanguageModel):
     def __init__(
         self, whole: LanguageModel, masters: dict[str, Tensor], world: World, takes_weights: bool
     ) -> None:
-        super().__init__(twin_of(whole.module), whole.route)
+        super().__init__(shallow_copy(whole.module), whole.route)
         self._routes, self._whole, self._world = whole._routes, whole, world
         self._precisions = precisions(whole.stock, whole.dtype)
         originals = dict(whole.module.named_parameters())
@@ -86,7 +86,7 @@ class ShardedModel(LanguageModel):
                 weight.data = weight.new_empty(0)
 
     def to_save(
-        self, files: SideFiles, masters: Mapping[str, Tensor]
+        self, files: AuxiliaryFiles, masters: Mapping[str, Tensor]
     ) -> tuple[nn.Module, Mapping[str, Tensor]]:
         """All processes call this. The first gets the weights, on the host."""
         found: dict[str, Tensor] = {}

@@ -14,8 +14,8 @@ from tests.models.families import WRAPPERS, family_model, save_family, stored_ke
 from tests.tuning import saved_weights, tune
 from tetherlm.errors import InputError, RunError
 from tetherlm.models.io.adapters import Lora, add_lora
+from tetherlm.models.io.loaders import LoadOptions
 from tetherlm.models.io.loading import load_for_training
-from tetherlm.models.io.origins import LoadOptions
 from tetherlm.models.io.source import ModelSource
 
 

@@ -12,7 +12,7 @@ from tetherlm.corpus.tokenizers import WORD_PATTERN
 from tetherlm.errors import InputError
 from tetherlm.files import expand_home
 from tetherlm.models.io.architecture import is_causal
-from tetherlm.models.io.origins import RandomInit
+from tetherlm.models.io.loaders import RandomInit
 from tetherlm.models.io.repository import Repository
 from tetherlm.models.io.source import ModelSource
 from tetherlm.ngram import NgramConfig

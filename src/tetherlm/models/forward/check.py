@@ -20,9 +20,9 @@ from tetherlm.ops.attention import AttentionOptions
 from tetherlm.ops.backend import PYTORCH, Backend
 from tetherlm.ops.episode import Episode
 from tetherlm.ops.head import logprobs
+from tetherlm.ops.kernel_check import AttentionShape, KernelCheck
 from tetherlm.ops.native.backend import CPU
 from tetherlm.ops.tree import TokenTree
-from tetherlm.ops.twins import AttentionShape, Comparison
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ _LARGE_LOGIT = 200
 
 
 def scoring_route(module: nn.Module, longest: int, kernels: Backend | None, compiling: bool) -> Route:
-    """The fastest way that is right, for sequences of up to `longest` tokens."""
+    """The fastest route whose scores match the stock forward's, for up to `longest` tokens a sequence."""
     model = LanguageModel(module, Route())
     if isinstance(model.stock, NgramModel):
         return Route("an n-gram model has no attention")
@@ -72,7 +72,7 @@ def failure(check: Callable[[], object]) -> str | None:
 
 
 def require_close(what: str, actual: Tensor, expected: Tensor, dtype: torch.dtype) -> None:
-    """Through a whole model, bfloat16 rounds so much that only `ops.twins` can judge a kernel."""
+    """Through a whole model, bfloat16 rounds so much that only `ops.kernel_check` can judge a kernel."""
     error = ((actual.float() - expected.float()).norm() / expected.float().norm().clamp(min=1e-12)).item()
     if not error <= (1e-3 if dtype == torch.float32 else 0.15):
         raise UnsupportedModel(f"{what} differ from the stock forward's by {error:.1%}")
@@ -93,7 +93,7 @@ def probe_episodes(
     return [Episode(prompt, completion) for prompt, *completions in groups for completion in completions]
 
 
-class _Survey(TreeLayout):
+class _ShapeRecorder(TreeLayout):
     """Notes the shape of each layer that it serves."""
 
     def __init__(self, tree: TokenTree, device: torch.device) -> None:
@@ -120,19 +120,19 @@ class _Survey(TreeLayout):
 def _fast_route(model: LanguageModel, longest: int) -> Route:
     if type(model.head) is not nn.Linear:
         raise UnsupportedModel("its output layer is not a plain linear one")
-    if short := _longest_of_one_encoding(model.config, longest):
+    if short := _longrope_threshold(model.config, longest):
         raise UnsupportedModel(f"it encodes all positions differently once a sequence passes {short} tokens")
     if getattr(model.config, "attn_temperature_tuning", False):
         raise UnsupportedModel("it scales queries by their index in the batch, not by their position")
     episodes, declared = probe_episodes(model), _declared_windows(model.config)
     tree = TokenTree.of([episode.branch for episode in episodes], whole_prompts=True)
-    survey = _Survey(tree, model.device)
-    every = model.hidden(survey.ids, survey.positions, survey)
+    recorder = _ShapeRecorder(tree, model.device)
+    every = model.hidden(recorder.ids, recorder.positions, recorder)
     # A layer that mixes tokens by other means makes the hidden states differ. This only names the usual case.
-    if not survey.attention and not survey.states:
+    if not recorder.attention and not recorder.states:
         raise UnsupportedModel("its layers do not use transformers' attention interface")
     # The probe is too short to reach a real window, so that is checked against the config.
-    if declared and [layer.window for layer in survey.attention] != declared:
+    if declared and [layer.window for layer in recorder.attention] != declared:
         raise UnsupportedModel("its sliding window is applied by a mask, not by attention")
     inputs = []
     with _head_input(model, lambda stock_input: inputs.append(stock_input[0])):
@@ -144,11 +144,11 @@ def _fast_route(model: LanguageModel, longest: int) -> Route:
     size = expected.square().mean(0).sqrt() + 1e-6
     require_close("its hidden states", hidden / size, expected / size, model.dtype)
 
-    loud = hidden * (_LARGE_LOGIT / model.head(hidden).abs().max().clamp(min=1e-3))
-    with _head_input(model, lambda _: loud[None]):
-        logits = model.stock(input_ids=survey.ids[None, :1], use_cache=False).logits[0]
-    require_close("its large logits", model.logits(loud), logits, model.dtype)
-    return Route(attention=tuple(survey.attention), states=tuple(survey.states))
+    amplified = hidden * (_LARGE_LOGIT / model.head(hidden).abs().max().clamp(min=1e-3))
+    with _head_input(model, lambda _: amplified[None]):
+        logits = model.stock(input_ids=recorder.ids[None, :1], use_cache=False).logits[0]
+    require_close("its large logits", model.logits(amplified), logits, model.dtype)
+    return Route(attention=tuple(recorder.attention), states=tuple(recorder.states))
 
 
 @torch.no_grad()
@@ -156,7 +156,7 @@ def _plain_route(module: nn.Module, reason: str, longest: int) -> Route:
     model = LanguageModel(module, Route(reason))
     _refuse_unless_causal(model)
     log.warning("This model takes the plain, slower path: %s.", reason)
-    if _longest_of_one_encoding(model.config, longest):
+    if _longrope_threshold(model.config, longest):
         return replace(model.route, pads=False, shares_prefill=False)
     return model.route
 
@@ -165,12 +165,12 @@ def _compare_kernels(model: LanguageModel) -> Route:
     """Its route, without each kernel that fails or differs from its plain twin at this model's shapes."""
     layers = frozenset(layer._replace(keys_of=None) for layer in model.route.attention)
     trains = torch.is_grad_enabled() and any(weight.requires_grad for weight in model.module.parameters())
-    comparison = Comparison(
+    kernel_check = KernelCheck(
         layers, len(model.head.weight), model.transform(1.0), model.dtype, model.device, trains
     )
 
     def check(name: str) -> None:
-        if not (error := comparison.error(model.route.backend, name)) <= comparison.tolerance:
+        if not (error := kernel_check.error(model.route.backend, name)) <= kernel_check.tolerance:
             raise UnsupportedModel(f"it differs from its plain twin by {error:.1%}")
 
     route = model.route
@@ -225,7 +225,7 @@ def _head_input(model: LanguageModel, replace: Callable[[Tensor], Tensor | None]
         yield
 
 
-def _longest_of_one_encoding(config: PreTrainedConfig, longest: int) -> int | None:
+def _longrope_threshold(config: PreTrainedConfig, longest: int) -> int | None:
     """LongRoPE's threshold, if `longest` passes it: the longest sequence of a batch then changes the rest."""
     rope = getattr(config, "rope_parameters", None) or {}
     short = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else longest

@@ -16,7 +16,7 @@ from tetherlm.models.forward.hook import ForwardPass, Layout
 from tetherlm.models.forward.route import OptimizationFailed, Route
 from tetherlm.models.forward.tree_layout import TreeLayout
 from tetherlm.models.io.adapters import without_peft
-from tetherlm.models.io.saving import SideFiles
+from tetherlm.models.io.saving import AuxiliaryFiles
 from tetherlm.ops.autograd import take_rows
 from tetherlm.ops.episode import Episode
 from tetherlm.ops.head import head_logprobs, logprobs
@@ -46,7 +46,7 @@ class HeadInputs(NamedTuple):
 
 
 class LanguageModel:
-    """`module` needs `layers.our_forwards` on it. `rollout.check.settle_route` finds its `route`."""
+    """`module` needs `layers.our_forwards` on it. `rollout.check.choose_route` finds its `route`."""
 
     def __init__(self, module: nn.Module, route: Route) -> None:
         self.module = module
@@ -95,7 +95,7 @@ class LanguageModel:
         return nullcontext()
 
     def to_save(
-        self, files: SideFiles, masters: Mapping[str, Tensor]
+        self, files: AuxiliaryFiles, masters: Mapping[str, Tensor]
     ) -> tuple[nn.Module, Mapping[str, Tensor]]:
         """What `save_model` takes."""
         return self.module, masters

@@ -10,7 +10,7 @@ import torch
 
 from tetherlm.models.forward.hook import UnsupportedModel
 from tetherlm.ops.backend import PYTORCH, Backend
-from tetherlm.ops.twins import AttentionShape
+from tetherlm.ops.kernel_check import AttentionShape
 from tetherlm.text import first_line
 
 log = logging.getLogger(__name__)

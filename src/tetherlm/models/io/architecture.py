@@ -41,7 +41,7 @@ def attention_for(config: PreTrainedConfig) -> str | None:
     return "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
 
 
-def built(config: PreTrainedConfig, dtype: torch.dtype, trust_remote_code: bool) -> PreTrainedModel:
+def from_config(config: PreTrainedConfig, dtype: torch.dtype, trust_remote_code: bool) -> PreTrainedModel:
     """With random weights, or on the meta device with none."""
     return auto_class(config).from_config(
         copy.deepcopy(config),

@@ -10,7 +10,7 @@ from tetherlm.errors import InputError
 from tetherlm.models.io import quantising
 from tetherlm.models.io.adapters import Lora, add_lora, without_peft
 from tetherlm.models.io.architecture import precisions, text_modules
-from tetherlm.models.io.origins import FromCheckpoint, LoadOptions
+from tetherlm.models.io.loaders import FromCheckpoint, LoadOptions
 from tetherlm.models.io.source import ModelSource
 
 log = logging.getLogger(__name__)
@@ -30,21 +30,21 @@ class LoadedModel(NamedTuple):
 def load_for_use(source: ModelSource, dtype: torch.dtype, device: torch.device) -> nn.Module:
     module = source.load(dtype, device=device, in_place=False)
     quantising.prepare_layers(module, dtype)
-    return _placed(module.requires_grad_(False), dtype, device)
+    return _to_device(module.requires_grad_(False), dtype, device)
 
 
 def load_for_training(
-    source: ModelSource, how: LoadOptions, lora: Lora, for_sharding: bool = False
+    source: ModelSource, options: LoadOptions, lora: Lora, for_sharding: bool = False
 ) -> LoadedModel:
-    """`how.dtype` is the compute precision."""
-    dtype, adapts = how.dtype or torch.float32, bool(lora.rank or source.is_adapter)
-    if lora.rank and not source.is_adapter and isinstance(source.origin, FromCheckpoint):
+    """`options.dtype` is the compute precision."""
+    dtype, adapts = options.dtype or torch.float32, bool(lora.rank or source.is_adapter)
+    if lora.rank and not source.is_adapter and isinstance(source.loader, FromCheckpoint):
         raise InputError(
             f"An adapter needs a base that stays, and {source.name} is a checkpoint. Make a model of it "
             "first, with `tetherlm merge`."
         )
     stored = None if for_sharding and dtype != torch.float32 else torch.float32
-    module = source.load(**how._replace(dtype=dtype if adapts else stored)._asdict())
+    module = source.load(**options._replace(dtype=dtype if adapts else stored)._asdict())
     quantising.prepare_layers(module, dtype)
     if quantising.is_quantised(module) and (for_sharding or not adapts):
         fix = "Drop --shard, or give its 16-bit original" if adapts else "Set --lora-r, such as 16"
@@ -55,8 +55,8 @@ def load_for_training(
     if source.is_adapter:
         _continue_adapter(module, lora)
     elif lora.rank:
-        module = add_lora(module, *lora, everywhere=how.causal_class)
-    trained = _trained_weights(module, how.causal_class)
+        module = add_lora(module, *lora, everywhere=options.causal_class)
+    trained = _trained_weights(module, options.causal_class)
     masters: dict[str, Tensor] = {}
     types = precisions(without_peft(module), dtype)
     for name, weight in trained.items():
@@ -64,7 +64,7 @@ def load_for_training(
             # A copy, since a loaded weight may be a mapping of its file.
             weight.data = weight.data.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         masters[name] = weight if types[weight] == torch.float32 else weight.data
-    return LoadedModel(_placed(module, dtype, how.device), masters, fingerprint)
+    return LoadedModel(_to_device(module, dtype, options.device), masters, fingerprint)
 
 
 def _trained_weights(module: nn.Module, everywhere: bool) -> dict[str, nn.Parameter]:
@@ -104,7 +104,7 @@ def _continue_adapter(module: nn.Module, lora: Lora) -> None:
     )
 
 
-def _placed(module: nn.Module, dtype: torch.dtype, device: torch.device) -> nn.Module:
+def _to_device(module: nn.Module, dtype: torch.dtype, device: torch.device) -> nn.Module:
     stock = without_peft(module)
     try:
         # Only the weights: buffers such as rotary frequencies keep their precision.

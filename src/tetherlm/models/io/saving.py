@@ -23,7 +23,7 @@ from tetherlm.models.io.repository import WEIGHTS, WEIGHTS_INDEX
 log = logging.getLogger(__name__)
 
 
-class SideFiles(NamedTuple):
+class AuxiliaryFiles(NamedTuple):
     """What a model's folder holds beside its weights and config. `copied` has files' contents by name."""
 
     tokenizer: PreTrainedTokenizerBase
@@ -40,7 +40,7 @@ class SideFiles(NamedTuple):
             (folder / name).write_bytes(content)
 
 
-def saved_weights(module: PreTrainedModel, files: SideFiles) -> dict[str, nn.Parameter]:
+def saved_weights(module: PreTrainedModel, files: AuxiliaryFiles) -> dict[str, nn.Parameter]:
     stock = without_peft(module)
     tables = (stock.get_input_embeddings(), stock.get_output_embeddings()) * files.adapter_holds_embeddings
     held = {weight for table in tables for weight in table.parameters()}
@@ -54,7 +54,7 @@ def saved_weights(module: PreTrainedModel, files: SideFiles) -> dict[str, nn.Par
 def save_model(
     folder: Path,
     module: PreTrainedModel,
-    files: SideFiles,
+    files: AuxiliaryFiles,
     dtype: torch.dtype,
     masters: Mapping[str, Tensor],
 ) -> None:
@@ -115,13 +115,13 @@ def _carry_unused(folder: Path, sources: Sequence[Path], is_unused: re.Pattern[s
     if not unused:
         return
     save_file(unused, extra := folder / "unused", {"format": "pt"})
-    places: dict[str, str] = {}
+    weight_map: dict[str, str] = {}
     for number, shard in enumerate([*shards, extra], 1):
         shard = shard.rename(folder / WEIGHTS.replace(".", f"-{number:05d}-of-{len(shards) + 1:05d}."))
-        places |= dict.fromkeys(_keys(shard), shard.name)
-    size = sum((folder / name).stat().st_size for name in set(places.values()))
+        weight_map |= dict.fromkeys(_keys(shard), shard.name)
+    size = sum((folder / name).stat().st_size for name in set(weight_map.values()))
     (folder / WEIGHTS_INDEX).write_text(
-        json.dumps({"metadata": {"total_size": size}, "weight_map": places}, indent=2)
+        json.dumps({"metadata": {"total_size": size}, "weight_map": weight_map}, indent=2)
     )
 
 

@@ -14,9 +14,9 @@ from tetherlm.chat.format import ChatFormat
 from tetherlm.chat.template import read_template
 from tetherlm.errors import InputError
 from tetherlm.models.io import architecture, quantising
-from tetherlm.models.io.origins import FromCheckpoint, InMemory, LoadOptions, Origin, Pretrained
+from tetherlm.models.io.loaders import FromCheckpoint, InMemory, LoadOptions, ModelLoader, Pretrained
 from tetherlm.models.io.repository import Repository
-from tetherlm.models.io.saving import SideFiles
+from tetherlm.models.io.saving import AuxiliaryFiles
 from tetherlm.models.io.stored_adapter import BASE_NOTE
 from tetherlm.settings import ChatOptions
 
@@ -33,12 +33,12 @@ class ModelSource:
         trust_remote_code: bool = False,
         chat_template: str | None = None,
     ) -> None:
-        self.origin = origin = _origin_of(model, trust_remote_code)
-        self.name, self.config, self._trust = origin.name, origin.config, trust_remote_code
+        self.loader = loader = _loader_for(model, trust_remote_code)
+        self.name, self.config, self._trust = loader.name, loader.config, trust_remote_code
         self.vocab_size: int = self.config.get_text_config().vocab_size
         self.limit = architecture.context_limit(self.config)
-        self.is_adapter = origin.adapter_rank is not None
-        if tokenizer is None and not origin.places:
+        self.is_adapter = loader.adapter_rank is not None
+        if tokenizer is None and not loader.repositories:
             raise InputError("A loaded model needs its tokenizer: pass tokenizer=... as well.")
         loaded = tokenizer is not None and not isinstance(tokenizer, str | Path)
         self.tokenizer: PreTrainedTokenizerBase = tokenizer if loaded else self._load_tokenizer(tokenizer)
@@ -52,11 +52,18 @@ class ModelSource:
     @property
     def folders(self) -> list[str]:
         """All that it was, or will be, read from."""
-        origin = self.origin
-        adapters = getattr(origin.module, "peft_config", {}).values() if isinstance(origin, InMemory) else ()
+        loader = self.loader
+        adapters = getattr(loader.module, "peft_config", {}).values() if isinstance(loader, InMemory) else ()
         bases = (adapter.base_model_name_or_path for adapter in adapters)
         return list(
-            filter(None, [*(place.name for place in origin.places), *bases, self.tokenizer.name_or_path])
+            filter(
+                None,
+                [
+                    *(repository.name for repository in loader.repositories),
+                    *bases,
+                    self.tokenizer.name_or_path,
+                ],
+            )
         )
 
     def chat_format(self, options: ChatOptions, today: datetime | None = None) -> ChatFormat:
@@ -65,7 +72,7 @@ class ModelSource:
     def end_ids(self) -> tuple[int, ...]:
         """Those that the model and its tokenizer declare."""
         declared = [
-            self.origin.generation_config.eos_token_id,
+            self.loader.generation_config.eos_token_id,
             self.tokenizer.eos_token_id,
         ]
         ids = {one for ids in declared if ids is not None for one in ([ids] if isinstance(ids, int) else ids)}
@@ -73,33 +80,35 @@ class ModelSource:
 
     def files_to_save(
         self, end_ids: tuple[int, ...] = (), adapter: bool = False, four_bit: bool = False
-    ) -> SideFiles:
+    ) -> AuxiliaryFiles:
         """The generation config gains `end_ids`, so that stock `generate` stops where training did."""
-        origin = self.origin
-        generation = copy.deepcopy(origin.generation_config)
+        loader = self.loader
+        generation = copy.deepcopy(loader.generation_config)
         own = generation.eos_token_id
         known = [] if own is None else [own] if isinstance(own, int) else list(own)
         if missing := [one for one in end_ids if one not in known]:
             generation.eos_token_id = known + missing
         copied: dict[str, bytes] = {}
-        for place in reversed(origin.places) if architecture.is_wrapper(self.config) else ():
-            copied |= {name: path.read_bytes() for name in _PROCESSOR_FILES if (path := place.file(name))}
+        for repository in reversed(loader.repositories) if architecture.is_wrapper(self.config) else ():
+            copied |= {
+                name: path.read_bytes() for name in _PROCESSOR_FILES if (path := repository.file(name))
+            }
         if adapter:
-            note = {"fingerprint": origin.base_fingerprint, "load_in_4bit": four_bit or origin.four_bit}
+            note = {"fingerprint": loader.base_fingerprint, "load_in_4bit": four_bit or loader.four_bit}
             copied[BASE_NOTE] = json.dumps(note, indent=2).encode()
-        start = origin.start if isinstance(origin, FromCheckpoint) else origin
+        start = loader.start if isinstance(loader, FromCheckpoint) else loader
         has_plain_weights = isinstance(start, Pretrained) and not quantising.stored_method(self.config)
-        weight_files = start.places[-1].weight_files() if has_plain_weights and not adapter else []
-        return SideFiles(self.tokenizer, generation, copied, weight_files, adapter and origin.is_resized)
+        weight_files = start.repositories[-1].weight_files() if has_plain_weights and not adapter else []
+        return AuxiliaryFiles(self.tokenizer, generation, copied, weight_files, adapter and loader.is_resized)
 
-    def load(self, dtype: torch.dtype | None, **how: object) -> PreTrainedModel:
-        """The model, with all dropout off. `how` has the other fields of `LoadOptions`."""
-        return self.origin.load(LoadOptions(dtype, **how)).eval()  # type: ignore[arg-type]
+    def load(self, dtype: torch.dtype | None, **options: object) -> PreTrainedModel:
+        """The model, with all dropout off. `options` are the other fields of `LoadOptions`."""
+        return self.loader.load(LoadOptions(dtype, **options)).eval()  # type: ignore[arg-type]
 
     def skeleton(self) -> PreTrainedModel:
         """The model's shapes, with no memory behind them, and no adapter."""
         with Repository(self.name).explained(), torch.device("meta"):
-            return architecture.built(self.config, torch.float32, self._trust)
+            return architecture.from_config(self.config, torch.float32, self._trust)
 
     def fingerprint(self, module: nn.Module) -> str:
         """Of the weights, tokenizer and chat template. It is the same in either compute precision."""
@@ -108,7 +117,7 @@ class ModelSource:
         )
         quantised = quantising.is_quantised(module)  # Each device rounds to four bits in its own way.
         if quantised:
-            digest.update(str(self.origin.base_fingerprint).encode())
+            digest.update(str(self.loader.base_fingerprint).encode())
         for weight in module.parameters():
             for piece in (
                 weight.detach().flatten().split(2**22) if weight.is_floating_point() or not quantised else ()
@@ -119,7 +128,7 @@ class ModelSource:
     def identity(self, role: str = "model") -> dict[str, object]:
         """All else that decides what the model computes, by name."""
         named: dict[str, object] = {
-            f"the {role}'s {name}": value for name, value in self.origin.deciding_fields().items()
+            f"the {role}'s {name}": value for name, value in self.loader.deciding_fields().items()
         }
         if role != "model":  # Only the model's own tokenizer is used.
             return named
@@ -132,25 +141,28 @@ class ModelSource:
         return named | {"the model's end tokens": self.end_ids()}
 
     def _load_tokenizer(self, name: str | Path | None) -> PreTrainedTokenizerBase:
-        places = self.origin.places
-        having = (place for place in places[:-1] if place.file("tokenizer_config.json"))
-        place = Repository(str(name)) if name else next(having, places[-1])
-        if place.name in ("char", "word") and not Path(place.name).exists():
+        repositories = self.loader.repositories
+        having = (repository for repository in repositories[:-1] if repository.file("tokenizer_config.json"))
+        repository = Repository(str(name)) if name else next(having, repositories[-1])
+        if repository.name in ("char", "word") and not Path(repository.name).exists():
             raise InputError(
                 f"tokenizer is {name!r}, which is for a new model. Pass this model's own tokenizer."
             )
         absent = InputError(
-            f"{place.name!r} holds no tokenizer. Save one there with tokenizer.save_pretrained()."
+            f"{repository.name!r} holds no tokenizer. Save one there with tokenizer.save_pretrained()."
         )
         # An adapter has no config, and offline transformers 5.17 fails as it looks for one.
-        config = None if place.file("config.json") else PreTrainedConfig()
-        with place.explained():
+        config = None if repository.file("config.json") else PreTrainedConfig()
+        with repository.explained():
             try:
                 tokenizer = AutoTokenizer.from_pretrained(
-                    place.name, revision=place.revision, config=config, trust_remote_code=self._trust
+                    repository.name,
+                    revision=repository.revision,
+                    config=config,
+                    trust_remote_code=self._trust,
                 )
             except ValueError as error:
-                if Path(place.name).is_dir() and not any(Path(place.name).glob("tokenizer*")):
+                if Path(repository.name).is_dir() and not any(Path(repository.name).glob("tokenizer*")):
                     raise absent from error
                 raise
         # Without their files, some kinds of tokenizer load, but know only the special tokens.
@@ -159,8 +171,8 @@ class ModelSource:
         return tokenizer
 
 
-def _origin_of(model: object, trust_remote_code: bool) -> Origin:
-    if isinstance(model, Origin):
+def _loader_for(model: object, trust_remote_code: bool) -> ModelLoader:
+    if isinstance(model, ModelLoader):
         return model
     if isinstance(model, str):
         return Pretrained(model, trust_remote_code)

@@ -1,4 +1,4 @@
-"""How far each operation of a backend is from its plain twin in float32, on inputs made to show a fault.
+"""Compares each kernel with its plain PyTorch twin in float32, on inputs that are made to show a fault.
 
 An error is that of the worst row, against the row's own size: a mean over rows would hide one wrong key.
 """
@@ -37,7 +37,7 @@ class AttentionShape(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Comparison:
+class KernelCheck:
     """The operations that a model with these layers and this head would call."""
 
     layers: frozenset[AttentionShape]

@@ -1,4 +1,4 @@
-"""Where a model's weights come from: files, the caller, random numbers, or a checkpoint."""
+"""A loader for each source of weights: files, the caller, random numbers, or a checkpoint."""
 
 import copy
 import json
@@ -31,25 +31,25 @@ class LoadOptions(NamedTuple):
     device: torch.device = torch.device("cpu")
     four_bit: bool = False
     dequantised: bool = False
-    # A caller's model is itself returned, or else a twin that shares its memory until cast.
+    # A caller's model is itself returned, or else a copy that shares its memory until cast.
     in_place: bool = True
     # Loads a multimodal model by its causal class, and trains or adapts every layer that this gives it.
     causal_class: bool = False
 
 
-class Origin:
-    """`places` are searched in turn for the tokenizer and other side files. The last has the weights."""
+class ModelLoader:
+    """`repositories` are searched in turn for the tokenizer and such files. The last has the weights."""
 
     name: str
     config: PreTrainedConfig
-    places: tuple[Repository, ...] = ()
+    repositories: tuple[Repository, ...] = ()
     # The rank of the adapter that it has, or None.
     adapter_rank: int | None = None
     four_bit = False
     # Whether the embeddings differ from the base's, so that an adapter must hold them.
     is_resized = False
 
-    def load(self, how: LoadOptions) -> PreTrainedModel:
+    def load(self, options: LoadOptions) -> PreTrainedModel:
         raise NotImplementedError
 
     @property
@@ -72,21 +72,21 @@ class Origin:
 
     @cached_property
     def generation_config(self) -> GenerationConfig:
-        for place in self.places:
+        for repository in self.repositories:
             with suppress(OSError):  # It need not have one.
-                return GenerationConfig.from_pretrained(place.name, revision=place.revision)
+                return GenerationConfig.from_pretrained(repository.name, revision=repository.revision)
         return GenerationConfig.from_model_config(self.config)
 
 
-class Pretrained(Origin):
+class Pretrained(ModelLoader):
     """A model or an adapter, in a folder or on the Hub."""
 
     def __init__(self, name: str, trust_remote_code: bool) -> None:
         named, self._trust = Repository.named(name), trust_remote_code
         adapter_config = named.file(stored_adapter.CONFIG)
         self._adapter = adapter = adapter_config and stored_adapter.StoredAdapter(named, adapter_config)
-        self.name, self.places = named.name, (named, adapter.base) if adapter else (named,)
-        self._base = base = self.places[-1]
+        self.name, self.repositories = named.name, (named, adapter.base) if adapter else (named,)
+        self._base = base = self.repositories[-1]
         with base.explained():
             self.config = AutoConfig.from_pretrained(
                 base.name, revision=base.revision, trust_remote_code=self._trust
@@ -111,44 +111,44 @@ class Pretrained(Origin):
         """As written, since each version of transformers fills in other defaults."""
         return PreTrainedConfig.get_config_dict(self._base.name, revision=self._base.revision)[0]
 
-    def load(self, how: LoadOptions) -> PreTrainedModel:
+    def load(self, options: LoadOptions) -> PreTrainedModel:
         base, adapter, config = self._base, self._adapter, self._stored_config
         base.weight_files()
         if adapter:
             adapter.refuse_changed_base(lambda: self.base_fingerprint)
-        whole = not how.causal_class and (not adapter or adapter.is_for_a_wrapper)
-        options = quantising.loading_options(
-            config, how.four_bit or self.four_bit, how.dtype or torch.float32, how.device
+        whole = not options.causal_class and (not adapter or adapter.is_for_a_wrapper)
+        quantisation = quantising.loading_options(
+            config, options.four_bit or self.four_bit, options.dtype or torch.float32, options.device
         )
         with base.explained(), no_progress_bars():
             module, report = architecture.auto_class(config, whole).from_pretrained(
                 base.name,
                 revision=base.revision,
-                dtype=how.dtype or "auto",
+                dtype=options.dtype or "auto",
                 use_safetensors=True,
                 use_kernels=False,  # They are code from the Hub, which a GPU would download and run.
                 output_loading_info=True,
                 attn_implementation=architecture.attention_for(config),
                 trust_remote_code=self._trust,
-                **options,
+                **quantisation,
             )
             if report["missing_keys"]:
                 raise InputError(
                     f"{base.name!r} has no weights for {min(report['missing_keys'])}, which would start "
                     "from random values. Give a whole causal language model."
                 )
-            if how.dequantised and quantising.is_quantised(module):
-                module = module.dequantize(how.dtype)
+            if options.dequantised and quantising.is_quantised(module):
+                module = module.dequantize(options.dtype)
             return adapter.load_onto(module) if adapter else module
 
 
-class InMemory(Origin):
+class InMemory(ModelLoader):
     """A model that the caller has loaded."""
 
     def __init__(self, module: PreTrainedModel) -> None:
         self.module, self.config, self.generation_config = module, module.config, module.generation_config
         self.name = self.config.name_or_path or f"a loaded {type(module).__name__}"
-        self.places = (Repository(self.name),) if self.config.name_or_path else ()
+        self.repositories = (Repository(self.name),) if self.config.name_or_path else ()
         if hasattr(module, "peft_config"):
             self.adapter_rank = getattr(next(iter(module.peft_config.values()), None), "r", 0)
         # Other kinds than NF4 could not be made again from the base's files.
@@ -163,16 +163,16 @@ class InMemory(Origin):
             return stored.get_text_config().vocab_size != self.config.get_text_config().vocab_size
         return False
 
-    def load(self, how: LoadOptions) -> PreTrainedModel:
-        if how.four_bit and not quantising.is_quantised(self.module):
+    def load(self, options: LoadOptions) -> PreTrainedModel:
+        if options.four_bit and not quantising.is_quantised(self.module):
             raise InputError("load_in_4bit cannot change a loaded model. Pass its name or folder instead.")
-        module = self.module if how.in_place else twin_of(self.module)
+        module = self.module if options.in_place else shallow_copy(self.module)
         # Hub kernels would be downloaded again at each change of mode, and need not have a backward pass.
         without_peft(module).use_kernels = False
         return module
 
 
-class RandomInit(Origin):
+class RandomInit(ModelLoader):
     """A new model, whose weights follow from `seed`. With no seed they are left for a checkpoint to fill."""
 
     def __init__(
@@ -180,47 +180,55 @@ class RandomInit(Origin):
         name: str,
         config: PreTrainedConfig,
         seed: int | None,
-        places: tuple[Repository, ...] = (),
+        repositories: tuple[Repository, ...] = (),
         trust: bool = False,
     ) -> None:
-        self.name, self.config, self.places, self._seed, self._trust = name, config, places, seed, trust
+        self.name, self.config, self.repositories, self._seed, self._trust = (
+            name,
+            config,
+            repositories,
+            seed,
+            trust,
+        )
 
-    def load(self, how: LoadOptions) -> PreTrainedModel:
+    def load(self, options: LoadOptions) -> PreTrainedModel:
         with torch.random.fork_rng(devices=[]), no_init_weights() if self._seed is None else nullcontext():
             torch.default_generator.manual_seed(self._seed or 0)
-            module = architecture.built(self.config, torch.float32, self._trust)
+            module = architecture.from_config(self.config, torch.float32, self._trust)
         module.tie_weights()
         return module
 
 
-class FromCheckpoint(Origin):
+class FromCheckpoint(ModelLoader):
     """The model that a run started from, with its new adapter if it had one, and then the trained weights."""
 
     def __init__(
         self,
         folder: Path,
         side_files: tuple[Repository, ...],
-        start: Origin,
+        start: ModelLoader,
         lora: Lora,
-        started_as: LoadOptions,
+        start_options: LoadOptions,
         weights: Callable[[], Iterator[tuple[str, Tensor]]],
     ) -> None:
-        self.name, self.config, self.places = str(folder), start.config, side_files + start.places
+        self.name, self.config, self.repositories = str(folder), start.config, side_files + start.repositories
         self.adapter_rank, self.is_resized = lora.rank or start.adapter_rank, start.is_resized
-        self.four_bit = started_as.four_bit or start.four_bit
-        self.start, self.lora, self.started_as, self._weights = start, lora, started_as, weights
+        self.four_bit = start_options.four_bit or start.four_bit
+        self.start, self.lora, self.start_options, self._weights = start, lora, start_options, weights
 
     @property
     def base_fingerprint(self) -> str | None:
         return None if self.adapter_rank is None else self.start.base_fingerprint
 
     @torch.no_grad()
-    def load(self, how: LoadOptions) -> PreTrainedModel:
-        if how.four_bit and not self.four_bit:
+    def load(self, options: LoadOptions) -> PreTrainedModel:
+        if options.four_bit and not self.four_bit:
             raise InputError(f"{self.name} is not in 4 bits. Make it a model first, with `tetherlm merge`.")
-        causal_class = self.started_as.causal_class
+        causal_class = self.start_options.causal_class
         module = self.start.load(
-            how._replace(four_bit=self.four_bit, causal_class=causal_class, dtype=how.dtype or torch.float32)
+            options._replace(
+                four_bit=self.four_bit, causal_class=causal_class, dtype=options.dtype or torch.float32
+            )
         )
         if self.lora.rank and self.start.adapter_rank is None:
             module = add_lora(module, *self.lora, everywhere=causal_class)
@@ -238,7 +246,7 @@ class FromCheckpoint(Origin):
         return module
 
 
-def twin_of(module: nn.Module) -> PreTrainedModel:
+def shallow_copy(module: nn.Module) -> PreTrainedModel:
     """A copy with weights of its own that share the memory of `module`'s."""
     shared: dict[int, object] = {}
     for weight in module.parameters():
