@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 import tetherlm
 from tests.gpu.simulated import WHOLE_PATH, simulated_gpu
 from tests.gpu.test_graphs import ONE_LAYER, on_the_gpu
-from tests.models.comparing import EPISODES, assert_scores_as_stock, warnings_in
+from tests.models.comparing import EPISODES, assert_close, expected_logps, warnings_in
 from tests.scenarios import assert_equal_to_rounding, record
 from tests.tiny import tiny_model, tiny_tokenizer
 from tests.tuning import tune
@@ -104,14 +104,15 @@ def test_a_capture_that_fails_after_load_is_given_up(qwen_folder, on_the_cpu, tm
 def test_padding_changes_no_score_and_the_reference_and_the_policy_share_a_mask(gpu):
     options = {"tokenizer": tiny_tokenizer(), "device": "cuda", "dtype": "float32"}
     with tetherlm.Trainer(tiny_model("gemma2"), **options) as trainer:
-        assert_scores_as_stock(trainer.model, checkpointing=True)
         groups, gaps = [EPISODES[:4], EPISODES[4:]], []
+        expected = [expected_logps(tiny_model("gemma2"), group) for group in groups]
         kernels.flex.block_mask.cache_clear()
         with torch.inference_mode():
             reference = trainer.logprobs(groups, reference=True)
 
         def loss(index, logprobs):
             gaps.append(torch.cat(logprobs).detach() - torch.cat(reference[index]))
+            assert_close(torch.cat(logprobs), expected[index])
             return torch.cat(logprobs).sum()
 
         trainer.forward_backward(groups, loss)
