@@ -103,11 +103,9 @@ def load_trainable(stack: ExitStack, spec: ModelSpec, options: TrainingOptions) 
     )
 
     in_place = spec.in_place and not shards
-    load_options = LoadOptions(
-        machine.dtype, device, options.load_in_4bit, False, in_place, spec.causal_class
-    )
+    loading = LoadOptions(machine.dtype, device, options.load_in_4bit, False, in_place, spec.causal_class)
     with returning_freed_memory():
-        loaded = load_for_training(source, load_options, lora, shards)
+        loaded = load_for_training(source, loading, lora, shards)
     model = prepare_model(stack, loaded.module, spec.max_length)
     is_large = sum(weight.numel() for weight in loaded.module.parameters()) >= _SMALLEST_FOR_BFLOAT16
     if HAS_BFLOAT16 and is_large and device.type == "cpu" and options.dtype == "auto":
@@ -115,7 +113,7 @@ def load_trainable(stack: ExitStack, spec: ModelSpec, options: TrainingOptions) 
     # A new model's weights follow from its settings, but differ by rounding between processors.
     fingerprint = "ngram" if isinstance(source.loader, RandomInit) else loaded.fingerprint
     return TrainableModel(
-        model, loaded.masters, stored_start(source, loaded.module, lora, load_options), fingerprint
+        model, loaded.masters, stored_start(source, loaded.module, lora, loading), fingerprint
     )
 
 

@@ -83,12 +83,12 @@ def located(model: object, trust_remote_code: bool) -> object:
 
 
 def stored_start(
-    source: ModelSource, module: nn.Module, lora: Lora, load_options: LoadOptions
+    source: ModelSource, module: nn.Module, lora: Lora, loading: LoadOptions
 ) -> dict[str, object]:
     """What a checkpoint needs, beside its trained weights, to be a model."""
     loader = source.loader
     if isinstance(loader, FromCheckpoint):
-        lora, load_options, loader = loader.lora, loader.start_options, loader.start
+        lora, loading, loader = loader.lora, loader.start_options, loader.start
     stock = without_peft(module)
     is_whole = stock is module and all(
         one.requires_grad for one in module.state_dict(keep_vars=True).values()
@@ -107,8 +107,8 @@ def stored_start(
         "lora_r": lora.rank,
         "lora_alpha": lora.alpha,
         "lora_target_modules": lora.targets,
-        "load_in_4bit": load_options.four_bit or loader.four_bit,
-        "causal_class": load_options.causal_class,
+        "load_in_4bit": loading.four_bit or loader.four_bit,
+        "causal_class": loading.causal_class,
     }
 
 
@@ -121,9 +121,7 @@ def _checkpointed(folder: Path, trust: bool) -> ModelLoader:
             "its run. Use the run's model/ or best/."
         )
     lora = Lora(start["lora_r"], start["lora_alpha"], start["lora_target_modules"])
-    load_options = LoadOptions(
-        None, four_bit=start.get("load_in_4bit", False), causal_class=start["causal_class"]
-    )
+    loading = LoadOptions(None, four_bit=start.get("load_in_4bit", False), causal_class=start["causal_class"])
     loader: ModelLoader
     if start["model"] is None:
         with side_files[0].explained():
@@ -136,4 +134,4 @@ def _checkpointed(folder: Path, trust: bool) -> ModelLoader:
         loader = Pretrained(start["model"], trust)
         if start.get("fingerprint") and start["fingerprint"] != loader.base_fingerprint:
             raise InputError(f"{start['model']!r} has changed since {folder} started from it. {fix}")
-    return FromCheckpoint(folder, side_files, loader, lora, load_options, partial(trained_weights, folder))
+    return FromCheckpoint(folder, side_files, loader, lora, loading, partial(trained_weights, folder))

@@ -183,13 +183,8 @@ class RandomInit(ModelLoader):
         repositories: tuple[Repository, ...] = (),
         trust: bool = False,
     ) -> None:
-        self.name, self.config, self.repositories, self._seed, self._trust = (
-            name,
-            config,
-            repositories,
-            seed,
-            trust,
-        )
+        self.name, self.config, self.repositories = name, config, repositories
+        self._seed, self._trust = seed, trust
 
     def load(self, options: LoadOptions) -> PreTrainedModel:
         with torch.random.fork_rng(devices=[]), no_init_weights() if self._seed is None else nullcontext():
@@ -225,10 +220,9 @@ class FromCheckpoint(ModelLoader):
         if options.four_bit and not self.four_bit:
             raise InputError(f"{self.name} is not in 4 bits. Make it a model first, with `tetherlm merge`.")
         causal_class = self.start_options.causal_class
+        dtype = options.dtype or torch.float32
         module = self.start.load(
-            options._replace(
-                four_bit=self.four_bit, causal_class=causal_class, dtype=options.dtype or torch.float32
-            )
+            options._replace(four_bit=self.four_bit, causal_class=causal_class, dtype=dtype)
         )
         if self.lora.rank and self.start.adapter_rank is None:
             module = add_lora(module, *self.lora, everywhere=causal_class)

@@ -55,26 +55,15 @@ class ModelSource:
         loader = self.loader
         adapters = getattr(loader.module, "peft_config", {}).values() if isinstance(loader, InMemory) else ()
         bases = (adapter.base_model_name_or_path for adapter in adapters)
-        return list(
-            filter(
-                None,
-                [
-                    *(repository.name for repository in loader.repositories),
-                    *bases,
-                    self.tokenizer.name_or_path,
-                ],
-            )
-        )
+        names = [*(one.name for one in loader.repositories), *bases, self.tokenizer.name_or_path]
+        return [name for name in names if name]
 
     def chat_format(self, options: ChatOptions, today: datetime | None = None) -> ChatFormat:
         return ChatFormat(self.tokenizer, options, self.end_ids(), today)
 
     def end_ids(self) -> tuple[int, ...]:
         """Those that the model and its tokenizer declare."""
-        declared = [
-            self.loader.generation_config.eos_token_id,
-            self.tokenizer.eos_token_id,
-        ]
+        declared = [self.loader.generation_config.eos_token_id, self.tokenizer.eos_token_id]
         ids = {one for ids in declared if ids is not None for one in ([ids] if isinstance(ids, int) else ids)}
         return tuple(sorted(ids))
 
@@ -89,10 +78,8 @@ class ModelSource:
         if missing := [one for one in end_ids if one not in known]:
             generation.eos_token_id = known + missing
         copied: dict[str, bytes] = {}
-        for repository in reversed(loader.repositories) if architecture.is_wrapper(self.config) else ():
-            copied |= {
-                name: path.read_bytes() for name in _PROCESSOR_FILES if (path := repository.file(name))
-            }
+        for repo in reversed(loader.repositories) if architecture.is_wrapper(self.config) else ():
+            copied |= {name: path.read_bytes() for name in _PROCESSOR_FILES if (path := repo.file(name))}
         if adapter:
             note = {"fingerprint": loader.base_fingerprint, "load_in_4bit": four_bit or loader.four_bit}
             copied[BASE_NOTE] = json.dumps(note, indent=2).encode()
@@ -142,27 +129,24 @@ class ModelSource:
 
     def _load_tokenizer(self, name: str | Path | None) -> PreTrainedTokenizerBase:
         repositories = self.loader.repositories
-        having = (repository for repository in repositories[:-1] if repository.file("tokenizer_config.json"))
-        repository = Repository(str(name)) if name else next(having, repositories[-1])
-        if repository.name in ("char", "word") and not Path(repository.name).exists():
+        having = (repo for repo in repositories[:-1] if repo.file("tokenizer_config.json"))
+        repo = Repository(str(name)) if name else next(having, repositories[-1])
+        if repo.name in ("char", "word") and not Path(repo.name).exists():
             raise InputError(
                 f"tokenizer is {name!r}, which is for a new model. Pass this model's own tokenizer."
             )
         absent = InputError(
-            f"{repository.name!r} holds no tokenizer. Save one there with tokenizer.save_pretrained()."
+            f"{repo.name!r} holds no tokenizer. Save one there with tokenizer.save_pretrained()."
         )
         # An adapter has no config, and offline transformers 5.17 fails as it looks for one.
-        config = None if repository.file("config.json") else PreTrainedConfig()
-        with repository.explained():
+        config = None if repo.file("config.json") else PreTrainedConfig()
+        with repo.explained():
             try:
                 tokenizer = AutoTokenizer.from_pretrained(
-                    repository.name,
-                    revision=repository.revision,
-                    config=config,
-                    trust_remote_code=self._trust,
+                    repo.name, revision=repo.revision, config=config, trust_remote_code=self._trust
                 )
             except ValueError as error:
-                if Path(repository.name).is_dir() and not any(Path(repository.name).glob("tokenizer*")):
+                if Path(repo.name).is_dir() and not any(Path(repo.name).glob("tokenizer*")):
                     raise absent from error
                 raise
         # Without their files, some kinds of tokenizer load, but know only the special tokens.
