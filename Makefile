@@ -1,14 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
+OLDEST := .venv/oldest
+PYTEST_FLAGS := -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test gpu-check lint lock
+.PHONY: demo test test-oldest gpu-check lint lock
 
 demo: .venv/run.stamp
 	$(BIN)/python examples/demo/task.py runs/demo-prompts
 	$(BIN)/tetherlm grpo --config examples/demo/grpo.toml --overwrite
 
 test: .venv/dev.stamp
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+	$(BIN)/pytest $(PYTEST_FLAGS)
+
+test-oldest: $(OLDEST)/stamp
+	$(OLDEST)/bin/pytest $(PYTEST_FLAGS) $(FLAGS)
 
 gpu-check: .venv/dev.stamp
 	$(BIN)/python -m benchmarks.gpu_check $(FLAGS)
@@ -36,3 +41,13 @@ $(BIN)/python:
 	@echo "Installing into .venv. The first time, this takes a few minutes."
 	$(BIN)/pip install -q --disable-pip-version-check -c requirements.lock -e '.[dev]'
 	@touch $@ .venv/run.stamp
+
+# The lowest versions that pyproject.toml allows and that work together, and then the newest tools.
+$(OLDEST)/stamp: EXTRAS = $(shell sed -n 's/.*"tetherlm\[\(.*\)\]".*/\1/p' pyproject.toml)
+$(OLDEST)/stamp: pyproject.toml
+	@echo "Installing into $(OLDEST). With PyTorch's CUDA build, that is several GB."
+	$(PYTHON) -m venv --clear $(OLDEST)
+	$(OLDEST)/bin/pip install -q --disable-pip-version-check uv
+	$(OLDEST)/bin/uv pip install -q -p $(OLDEST) --resolution lowest-direct -r pyproject.toml --extra $(EXTRAS)
+	$(OLDEST)/bin/uv pip install -q -p $(OLDEST) -e '.[dev]'
+	@touch $@
