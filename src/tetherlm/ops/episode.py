@@ -49,12 +49,6 @@ class Episode:
             logprobs=None if logprobs is None else tuple(map(float, logprobs)),
         )
 
-    @classmethod
-    def of(
-        cls, prompt: Iterable[int], completion: Iterable[int], mask: Iterable[int] | None = None
-    ) -> "Episode":
-        return cls(prompt, completion, mask)
-
     @cached_property
     def sampled_indices(self) -> list[int]:
         return list(compress(range(len(self.mask)), self.mask))
