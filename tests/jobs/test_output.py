@@ -23,9 +23,9 @@ def test_generation_streams_in_order_and_does_not_depend_on_its_chunks(tiny_fold
     whole = tetherlm.generate(tiny_folder, prompts=PROMPTS, num_generations=2, **SHORT)
     monkeypatch.setattr("tetherlm.episodes.runner._COMPLETIONS_AT_ONCE", 4)
     on_disk, output = [], tmp_path / "new" / "out.jsonl"
-    play = EpisodeRunner._sample
+    play = EpisodeRunner.sample
     monkeypatch.setattr(
-        EpisodeRunner, "_sample", lambda *arguments: on_disk.append(len(rows_in(output))) or play(*arguments)
+        EpisodeRunner, "sample", lambda *arguments: on_disk.append(len(rows_in(output))) or play(*arguments)
     )
     assert tetherlm.generate(tiny_folder, prompts=PROMPTS, num_generations=2, output=output, **SHORT) == []
     rows = rows_in(output)

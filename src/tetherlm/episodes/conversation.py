@@ -52,7 +52,9 @@ class Conversation:
         self._rounds += 1
         self._calls += sum(message["role"] == "tool" for message in response.messages)
         self._errors += response.errors
-        if not response.messages:
+        if response.timed_out:
+            self.messages, self._is_cut_off = self.messages + response.messages, True
+        if response.timed_out or not response.messages:
             return []
         # Tokenizing the whole of a huge result could take more memory than training does.
         text = "".join(message["content"] for message in response.messages)

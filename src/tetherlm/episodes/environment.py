@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 from tetherlm.chat.messages import Message, Messages
-from tetherlm.episodes.seeding import seeded
 from tetherlm.episodes.tool_calls import Response, as_content, run_calls
 from tetherlm.episodes.tool_set import Function, ToolSet
 from tetherlm.errors import RewardError
@@ -27,17 +26,15 @@ class EnvironmentSession:
         # A method timed out and may still change the environment, so no reward may read it.
         self.timed_out = False
         if tool_set.factories:
-            with seeded(seed):
-                self.environment = self._call_or_stop(
-                    "environment_factory", tool_set.factory_for(prompt, seed)
-                )
+            factory = tool_set.factory_for(prompt, seed)
+            self.environment = self._call_or_stop("environment_factory", factory)
 
     def close(self) -> None:
         try:
             if hasattr(self.environment, "close"):
                 self._worker.call(self.environment.close)
         except USER_ERRORS as error:
-            log.warning("%s.close raised %s.", type(self.environment).__name__, describe_exception(error))
+            log.warning("%s.close raised %s.", self.environment.__class__.__name__, describe_exception(error))
         finally:
             self._worker.close()
 
@@ -54,9 +51,7 @@ class EnvironmentSession:
             row["seed"] = self._seed % 2**31
         if not any(one.kind is one.VAR_KEYWORD for one in parameters.values()):
             row = {name: value for name, value in row.items() if name in parameters}
-        # The global generators are seeded too, so that a group shares its task however that is drawn.
-        with seeded(self._seed + 1):
-            added = self._call_for_text("reset", partial(self.environment.reset, **row)) or ""
+        added = self._call_for_text("reset", partial(self.environment.reset, **row)) or ""
         if isinstance(prompt, str):
             return prompt + added
         return [*prompt[:-1], prompt[-1] | {"content": prompt[-1]["content"] + added}]
@@ -75,7 +70,7 @@ class EnvironmentSession:
         return response
 
     def _call_for_text(self, method: str, function: Function, longest: int = sys.maxsize) -> str | None:
-        name = f"{type(self.environment).__name__}.{method}"
+        name = f"{self.environment.__class__.__name__}.{method}"
         text = self._call_or_stop(name, function)
         if not isinstance(text, str | None):
             raise RewardError(

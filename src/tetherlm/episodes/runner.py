@@ -1,34 +1,40 @@
-"""Samples and rewards a group for each prompt. While some episodes wait for a tool, the others decode."""
+"""Samples and rewards a group for each prompt. While some episodes wait, the others decode."""
 
+import logging
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, wait
+from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple
+from statistics import fmean
+from typing import NamedTuple
 
 from tetherlm.chat.messages import ChatPrompt
 from tetherlm.distributed.world import World
-from tetherlm.episodes.conversation import Conversation
-from tetherlm.episodes.environment import EnvironmentSession, Response
-from tetherlm.episodes.seeding import seeded
+from tetherlm.episodes.player import ConversationPlayer, Played, Player, SkippedGroupError, Start
+from tetherlm.episodes.rollout_loop import RolloutLoop, Steps, Wait
+from tetherlm.episodes.seeding import Seeding
 from tetherlm.episodes.task import Task
-from tetherlm.episodes.trajectory import Group, Trajectory
-from tetherlm.errors import InputError
+from tetherlm.episodes.trajectory import Group
 from tetherlm.ops.sampling import sample_key
-from tetherlm.ops.tree import Ids
 from tetherlm.prompts.prompt_set import Prompt
 from tetherlm.rewards.calling import in_background
 from tetherlm.rewards.reward import RewardBatch
+from tetherlm.rewards.reward_set import RewardScores
 from tetherlm.rewards.tags import SpecialTokens
-from tetherlm.rollout.sampler import Rollout
 from tetherlm.rollout.sampling import SamplingParams
 from tetherlm.trainer.policy import Policy
 
+log = logging.getLogger(__name__)
+
 # Outside training, a process samples and rewards this many completions at a time.
 _COMPLETIONS_AT_ONCE = 256
+
+# Each trajectory, with its prompt's row.
+Batch = Sequence[tuple[Prompt, Played]]
+Combine = Callable[[list[float]], float]
 
 
 class RolloutOptions(NamedTuple):
@@ -42,90 +48,149 @@ class RolloutOptions(NamedTuple):
     max_steps: int = 0
 
 
-class RolloutResult(NamedTuple):
-    """`logged` is what the rewards gave to `log_metric`, and `metrics` has the time of each phase."""
+@dataclass
+class RolloutResult:
+    """`logged` is what the rewards gave to `log_metric`.
 
-    groups: list[Group]
-    logged: dict[str, float]
-    metrics: dict[str, Any]
+    `seconds` has the time of each phase, and `waited` the time in which the model was idle, by cause.
+    """
 
+    groups: list[Group] = field(default_factory=list)
+    logged: dict[str, float] = field(default_factory=dict)
+    seconds: dict[str, float] = field(default_factory=dict)
+    waited: dict[str, float] = field(default_factory=dict)
 
-@dataclass(frozen=True)
-class EpisodeRunner:
-    """It works in one process, inside `World.gather` and `Policy.sampling`."""
-
-    policy: Policy
-    task: Task
-
-    def run(self, prompts: Sequence[Prompt], options: RolloutOptions) -> RolloutResult:
-        if not prompts:
-            return RolloutResult([], {}, {})
-        started, size = time.perf_counter(), options.num_generations
-        # Environments stay open until the rewards have read them.
-        with ExitStack() as environments:
-            conversations, waited = self.policy.planner.within(
-                "rollout", lambda _: self._sample(prompts, options, environments)
-            )
-            trajectories, sampled = [one.trajectory() for one in conversations], time.perf_counter()
-            logged = self._reward(trajectories, conversations, prompts, options)
-        groups = [
-            Group(prompt.row, conversations[start].prompt.prompt, trajectories[start : start + size])
-            for prompt, start in zip(prompts, range(0, len(trajectories), size), strict=True)
-        ]
-        seconds = {"rollout_seconds": sampled - started, "reward_seconds": time.perf_counter() - sampled}
-        return RolloutResult(
-            groups, logged, seconds | ({"waiting_seconds": waited} if self.task.rules.is_multi_turn else {})
+    @classmethod
+    def join(cls, parts: Sequence["RolloutResult"], times: Combine) -> "RolloutResult":
+        """`times` is `max` for parts that ran side by side, and `sum` for those that ran in turn."""
+        return cls(
+            [group for part in parts for group in part.groups],
+            _by_name([part.logged for part in parts], fmean),
+            _by_name([part.seconds for part in parts], times),
+            _by_name([part.waited for part in parts], times),
         )
 
-    def _sample(
-        self, prompts: Sequence[Prompt], options: RolloutOptions, environments: ExitStack
-    ) -> tuple[list[Conversation], float]:
-        """The finished conversations, group after group, and the seconds that were spent only waiting."""
-        environments.close()  # An attempt that ran out of memory has used its environments.
-        task, sessions, chat_prompts, keys = self.task, [], [], []
-        for prompt in prompts:
-            shown = task.chat.prompt_of(prompt, task.tools.schemas_for(prompt))
-            seed = sample_key("environment", *options.seed, prompt.row)
-            for place in range(options.num_generations):
-                sessions.append(
-                    environments.enter_context(closing(EnvironmentSession(task.tools, prompt, seed)))
-                )
-                chat_prompts.append(shown._replace(prompt=sessions[-1].opening()))
-                keys.append(sample_key(*options.seed, prompt.row, place))
-        encoded = self._encode(chat_prompts)
-        rollout = self.policy.begin_rollout(encoded, options.num_generations, options.params)
-        conversations = [
-            Conversation(task.rules, shown, session, rollout.submit(ids, key))
-            for shown, session, ids, key in zip(chat_prompts, sessions, encoded, keys, strict=True)
+
+class EpisodeRunner:
+    """It works in one process, inside `World.gather`. Sampling must also be inside `Policy.sampling`."""
+
+    def __init__(self, policy: Policy, task: Task) -> None:
+        self.policy, self.task, self.seeding = policy, task, Seeding()
+        # Rewards then read objects that no checkpoint can hold, and that must be closed.
+        self.keeps_objects = bool(task.tools.factories)
+        self._limit = task.options.max_concurrent_episodes
+        self._skipped_groups = 0
+        self._last_encoded: tuple[ChatPrompt, list[int]] | None = None
+
+    def run(self, prompts: Sequence[Prompt], options: RolloutOptions) -> RolloutResult:
+        """A group for each prompt that was not skipped. Rewards are called on this thread."""
+        with ExitStack() as stack:
+            result, batch = self.sample(prompts, options, stack)
+            if batch:
+                key = sample_key("rewards", *options.seed, prompts[0].row)
+                call = partial(self.task.rewards, self._reward_batch(batch, options))
+                take_scores(result, batch, partial(self.seeding.alone, key, call))
+        return result
+
+    def sample(
+        self, prompts: Sequence[Prompt], options: RolloutOptions, stack: ExitStack
+    ) -> tuple[RolloutResult, Batch]:
+        """The groups, and the trajectories that still need rewards. `stack` closes environments."""
+        started, players = time.perf_counter(), list[Player]()
+        stack.callback(self._close, players)
+        result, played = self.policy.planner.within(
+            "rollout", lambda _: self._play(prompts, options, players)
+        )
+        batch: list[tuple[Prompt, Played]] = []
+        for prompt, group in zip(prompts, played, strict=True):
+            if group:
+                result.groups.append(Group(prompt.row, group[0].prompt, [one.trajectory for one in group]))
+                batch += [(prompt, one) for one in group if not (one.failed or self._rewards_each)]
+        result.seconds["rollout_seconds"] = time.perf_counter() - started
+        return result, batch
+
+    def start_rewards(self, batch: Batch, options: RolloutOptions, key: int) -> Future[RewardScores]:
+        """Built-in rewards are computed now, and users' own in the background."""
+        rest = self.task.rewards.deferred(self._reward_batch(batch, options))
+        return in_background(partial(self.seeding.call, "rewards", key, [rest]))
+
+    @property
+    def _rewards_each(self) -> bool:
+        return self.keeps_objects and self._limit is not None
+
+    def _play(
+        self, prompts: Sequence[Prompt], options: RolloutOptions, players: list[Player]
+    ) -> tuple[RolloutResult, list[list[Played]]]:
+        """Returns each prompt's trajectories, or none if it was skipped."""
+        self._close(players)  # An attempt that ran out of memory has used its environments.
+        size, total = options.num_generations, len(prompts) * options.num_generations
+        at_once = min(total, self._limit or total)
+        room = min(total, at_once + size)  # The open episodes may straddle one more group.
+        loop = RolloutLoop(lambda first: self.policy.begin_rollout(first, size, options.params, room))
+        waiting = ((index, place) for index in range(len(prompts)) for place in range(size))
+        played: dict[tuple[int, int], Played] = {}
+        skipped: set[int] = set()
+        logs: list[dict[str, float]] = []
+
+        def play_in_turn() -> Steps[None]:
+            for index, place in waiting:
+                if index in skipped:
+                    continue
+                prompt = prompts[index]
+                key = sample_key(*options.seed, prompt.row, place)
+                start = Start(prompt, key, sample_key("environment", *options.seed, prompt.row))
+                players.append(player := self._player(loop, start))
+                try:
+                    played[index, place] = one = yield from player.play()
+                except SkippedGroupError as reason:
+                    self._note_skipped(index, skipped, reason)
+                else:
+                    one.trajectory.rewards = dict.fromkeys(self.task.rewards.names)
+                    if self._rewards_each and not one.failed:
+                        scoring = self.start_rewards([(prompt, one)], options, sample_key("rewards", key))
+                        logs.append(_fill_in([(prompt, one)], (yield Wait(scoring, "rewards"))))
+                if self._rewards_each:
+                    yield Wait(in_background(player.close), "resets")
+
+        for _ in range(at_once):
+            loop.spawn(play_in_turn())
+        loop.run()
+        groups = [
+            [] if index in skipped else [played[index, place] for place in range(size)]
+            for index in range(len(prompts))
         ]
-        return conversations, _take_turns(rollout, conversations)
+        return RolloutResult(logged=_by_name(logs, fmean), waited=dict(loop.waited)), groups
 
-    def _encode(self, prompts: list[ChatPrompt]) -> list[Ids]:
+    def _player(self, loop: RolloutLoop, start: Start) -> Player:
+        return ConversationPlayer(self.task, loop, start, self.seeding, self._encode)
+
+    def _encode(self, prompt: ChatPrompt) -> list[int]:
         """A prompt that its group shares is encoded once."""
-        firsts = [index for index, prompt in enumerate(prompts) if not index or prompt != prompts[index - 1]]
-        distinct = dict(zip(firsts, self.task.chat.encode([prompts[index] for index in firsts]), strict=True))
-        encoded: list[Ids] = []
-        for index, prompt in enumerate(prompts):
-            if index in distinct and (problem := self.task.limits.problem(distinct[index])):
-                raise InputError(
-                    f"{prompt.location}: with what the environment added, {problem} Such a prompt cannot be "
-                    "skipped, so make reset() return less."
-                )
-            encoded.append(tuple(distinct[index]) if index in distinct else encoded[-1])
-        return encoded
+        if self._last_encoded is None or self._last_encoded[0] != prompt:
+            self._last_encoded = prompt, self.task.chat.encode([prompt])[0]
+        return self._last_encoded[1]
 
-    def _reward(
-        self,
-        trajectories: list[Trajectory],
-        conversations: list[Conversation],
-        prompts: Sequence[Prompt],
-        options: RolloutOptions,
-    ) -> dict[str, float]:
-        """Fills in the trajectories' rewards, and returns what was given to `log_metric`."""
-        rows = [prompt for prompt in prompts for _ in range(options.num_generations)]
+    def _close(self, players: list[Player]) -> None:
+        if self.keeps_objects:
+            wait([in_background(player.close) for player in players])
+            players.clear()
+        while players:
+            players.pop().close()
+
+    def _note_skipped(self, index: int, skipped: set[int], reason: SkippedGroupError) -> None:
+        if index not in skipped:
+            skipped.add(index)
+            self._skipped_groups += 1
+            # The 1st, 2nd, 4th, 8th...: a flaky server stays visible without flooding the terminal.
+            if self._skipped_groups.bit_count() == 1:
+                log.warning("%s The prompt was skipped (%d so far).", reason, self._skipped_groups)
+
+    def _reward_batch(self, batch: Batch, options: RolloutOptions) -> RewardBatch:
+        rows, played = [row for row, _ in batch], [one for _, one in batch]
+        trajectories = [one.trajectory for one in played]
         ids = [one.completion_ids for one in trajectories]
-        batch = RewardBatch(
-            prompts=[one.prompt.prompt for one in conversations],
+        return RewardBatch(
+            prompts=[one.prompt for one in played],
             completions=[one.text for one in trajectories],
             completion_ids=ids,
             finished=[one.finished for one in trajectories],
@@ -136,17 +201,16 @@ class EpisodeRunner:
             completions_with_tags=[one.text_with_tags for one in trajectories],
             special_tokens=SpecialTokens.of(self.policy.tokenizer, ids),
             messages=[one.transcript.messages for one in trajectories if one.transcript] or None,
-            environments=[one.session.environment for one in conversations]
-            if self.task.tools.factories
-            else None,
+            environments=[one.environment for one in played] if self.task.tools.factories else None,
         )
-        with seeded(sample_key("rewards", *options.seed, prompts[0].row)):
-            scores = self.task.rewards(batch)
-        for index, trajectory in enumerate(trajectories):
-            trajectory.reward = scores.total[index]
-            trajectory.rewards = {name: values[index] for name, values in scores.by_function.items()}
-            trajectory.extras = {name: values[index] for name, values in scores.extras.items()}
-        return scores.metrics
+
+
+def take_scores(result: RolloutResult, batch: Batch, score: Callable[[], RewardScores]) -> None:
+    """Waits for the batch's scores, and notes them and the time that they took."""
+    started = time.perf_counter()
+    result.logged = _fill_in(batch, score())
+    result.seconds["reward_seconds"] = seconds = time.perf_counter() - started
+    result.waited["rewards"] = result.waited.get("rewards", 0.0) + seconds
 
 
 def prompts_per_rollout(num_generations: int, world: World) -> int:
@@ -160,27 +224,15 @@ def in_rollouts(prompts: Iterable[Prompt], num_generations: int, world: World) -
         yield some
 
 
-def _take_turns(rollout: Rollout, conversations: list[Conversation]) -> float:
-    """Until every episode has ended. Returns the seconds that were spent only waiting."""
-    by_generation = {conversation.generation: conversation for conversation in conversations}
-    pending: dict[Future[Response], Conversation] = {}
-    waited = 0.0
-    while (stopped := rollout.collect()) is not None or pending:
-        if stopped is None:
-            started = time.perf_counter()
-            wait(pending, return_when=FIRST_COMPLETED)
-            waited += time.perf_counter() - started
-        for generation in stopped or ():
-            conversation = by_generation[generation]
-            if conversation.take_turn():
-                response = in_background(partial(conversation.session.respond, conversation.messages[-1]))
-                pending[response] = conversation
-            else:
-                rollout.finish(generation)
-        for response in [future for future in pending if future.done()]:
-            conversation = pending.pop(response)
-            if tokens := conversation.take_response(response.result()):
-                rollout.extend(conversation.generation, tokens)
-            if conversation.generation.stop:
-                rollout.finish(conversation.generation)
-    return waited
+def _fill_in(batch: Batch, scores: RewardScores) -> dict[str, float]:
+    """Gives the trajectories their rewards, and returns what was given to `log_metric`."""
+    for index, (_, played) in enumerate(batch):
+        played.trajectory.reward = scores.total[index]
+        played.trajectory.rewards = {name: values[index] for name, values in scores.by_function.items()}
+        played.trajectory.extras = {name: values[index] for name, values in scores.extras.items()}
+    return scores.metrics
+
+
+def _by_name(parts: list[dict[str, float]], combine: Combine) -> dict[str, float]:
+    names = dict.fromkeys(name for part in parts for name in part)
+    return {name: combine([part[name] for part in parts if name in part]) for name in names}

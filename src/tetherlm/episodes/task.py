@@ -27,7 +27,7 @@ class Task:
     def __init__(
         self, options: TaskOptions, code: UserCode, source: ModelSource, today: datetime | None = None
     ) -> None:
-        self._options, self._source, self.rewards, self.tools = options, source, code.rewards, code.tools
+        self.options, self._source, self.rewards, self.tools = options, source, code.rewards, code.tools
         self.chat = chat = source.chat_format(options, today)
         if is_multi_turn := self.tools.has_tools or self.tools.has_replies:
             chat.check_multi_turn(self.tools.has_tools, self.tools.has_replies)
@@ -50,7 +50,7 @@ class Task:
         """Reads and checks every row. `stack` closes the result."""
         loaded = load_prompts(
             prompts,
-            self._options,
+            self.options,
             accept=self._checker,
             on_progress=lambda rows: progress("Checking prompts", rows),
             may_be_empty=bool(self.tools.factories),
@@ -73,7 +73,7 @@ class Task:
     ) -> ModelSpec:
         """For rollouts of `groups` of the loaded prompts, over all processes. It loads any reward model."""
         self.rewards.prepare(str(world.device))
-        prompt_length, length = max(1, self._checker.lengths.longest), self._options.max_completion_length
+        prompt_length, length = max(1, self._checker.lengths.longest), self.options.max_completion_length
         workload = Workload(
             math.ceil(groups / world.size),
             group_size,

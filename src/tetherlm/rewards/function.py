@@ -29,9 +29,12 @@ class TrainerState:
 
 
 class UserFunction(Reward):
+    is_built_in = False
+
     def __init__(self, function: Callable[..., Any], name: str, label: str, code: bytes) -> None:
         super().__init__(name, label, code)
         self._function = function
+        self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
         self._known_columns: set[str] = set()
         parameters = self._parameters()
         named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
@@ -106,18 +109,20 @@ class UserFunction(Reward):
 class EnvironmentReward(Reward):
     """An environment's `get_reward()`. As in TRL, it has the class's name, and scores only that class."""
 
+    is_built_in = False
+
     def __init__(self, cls: type) -> None:
         super().__init__(cls.__name__, f"environment:{cls.__name__}", code_of(cls))
         self._class: Any = cls
         method = getattr(cls, "get_reward", None)
         if not callable(method):
             raise InputError(f"The environment {cls.__name__} has no method get_reward(). Add one.")
-        self._is_async = inspect.iscoroutinefunction(method)
+        self.is_async = inspect.iscoroutinefunction(method)
 
     def __call__(self, batch: RewardBatch, log: RewardLog) -> object:
         environments: Sequence[Any] = batch.environments or [None] * len(batch.completions)
-        methods = [one.get_reward if type(one) is self._class else None for one in environments]
-        return _gather(methods) if self._is_async else [method and method() for method in methods]
+        methods = [one.get_reward if one.__class__ is self._class else None for one in environments]
+        return _gather(methods) if self.is_async else [method and method() for method in methods]
 
 
 async def _gather(methods: list[Callable[[], Awaitable[object]] | None]) -> list[object]:

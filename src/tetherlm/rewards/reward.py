@@ -5,7 +5,7 @@ import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tetherlm.rewards.tags import SpecialTokens
@@ -31,6 +31,11 @@ class RewardBatch:
     # An episode's turns, for users' functions. `completions` is then the last assistant turn.
     messages: Sequence[Sequence[Mapping[str, Any]]] | None = None
     environments: Sequence[object] | None = None
+
+    def only(self, row: int) -> "RewardBatch":
+        """Returns a batch of that one completion."""
+        lists: dict[str, Any] = {name: one for name, one in vars(self).items() if isinstance(one, Sequence)}
+        return replace(self, **{name: values[row : row + 1] for name, values in lists.items()})
 
     def replies(self) -> list[str]:
         """Returns the text that built-in rewards read: each completion's last part between special tags."""
@@ -74,10 +79,12 @@ class RewardLog:
     def metrics(self) -> dict[str, float]:
         return {name: sum(v / len(values) for v in values) for name, values in self._metrics.items()}
 
-    def merge(self, other: "RewardLog") -> None:
+    def merge(self, other: "RewardLog", rows: slice) -> None:
+        """Adds what was logged about some of the rows."""
         for name, values in other._metrics.items():
             self._metrics[name] += values
-        self.extras.update(other.extras)
+        for column, entries in other.extras.items():
+            self.extras.setdefault(column, [None] * self._rows)[rows] = entries
 
 
 def _plain(value: Any) -> Any:
@@ -86,6 +93,9 @@ def _plain(value: Any) -> Any:
 
 class Reward(ABC):
     """`name` is its name in metrics, `label` its name in run.json, and `code` goes into the fingerprint."""
+
+    is_built_in = True
+    is_async = False
 
     def __init__(self, name: str, label: str, code: bytes = b"") -> None:
         self.name, self.label, self.code = name, label, code

@@ -3,17 +3,20 @@
 import hashlib
 import inspect
 import logging
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+import threading
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from itertools import count
-from typing import Any
+from itertools import chain, count, product
+from typing import Any, NamedTuple
 
 from tetherlm.errors import InputError, RewardError
 from tetherlm.rewards.answers import AnswerReward
 from tetherlm.rewards.builtin import load_reward
-from tetherlm.rewards.calling import await_all, call_here
+from tetherlm.rewards.calling import Worker, await_all, call_here, in_background
 from tetherlm.rewards.failure import USER_ERRORS, TimedOut, describe_exception, user_line
 from tetherlm.rewards.function import EnvironmentReward, UserFunction, shape_hint
 from tetherlm.rewards.loading import LoadedFiles
@@ -43,6 +46,16 @@ class RewardScores:
     extras: dict[str, list[Any]]
 
 
+class _Call(NamedTuple):
+    """What a reward returned or raised for `part` of a batch, which starts at row `first`."""
+
+    reward: int
+    first: int
+    part: RewardBatch
+    outcome: Any
+    log: RewardLog
+
+
 class RewardSet:
     """The rewards of `options`. Making one checks their specs, and loads no model until `prepare`.
 
@@ -68,6 +81,11 @@ class RewardSet:
         self._weights = weights + [1.0] * (len(self._rewards) - len(weights))
         self._has_environments = bool(environment_rewards or getattr(options, "environment_factory", None))
         self._timeout = options.reward_timeout
+        self._concurrency, self._is_closed = options.reward_concurrency, False
+        self._threads = threading.Semaphore(self._concurrency)
+        self._plain = [
+            index for index, one in enumerate(self._rewards) if not (one.is_built_in or one.is_async)
+        ]
         self._skips_errors = options.on_reward_error == "skip"
         self._warned_of_tags = False
         self._failures: Counter[str] = Counter()
@@ -81,7 +99,8 @@ class RewardSet:
             reward.prepare(str(device))
 
     def close(self) -> None:
-        """Ends the processes that the rewards started."""
+        """Ends the processes that the rewards started, and makes no more calls in the background."""
+        self._is_closed = True
         for reward in self._rewards:
             reward.close()
 
@@ -104,6 +123,20 @@ class RewardSet:
 
     def __call__(self, batch: RewardBatch) -> RewardScores:
         """A row's total is the weighted sum of its scores; None if it has none, or a reward failed on it."""
+        plain = self._plain if self._concurrency > 1 else []
+        others = [index for index in range(len(self._rewards)) if index not in plain]
+        return self._scores(batch, chain(self._in_threads(batch, plain), self._here(batch, others)))
+
+    def deferred(self, batch: RewardBatch) -> Callable[[], RewardScores]:
+        """Computes the built-in rewards, which may use the device. Any thread can then do the rest."""
+        kinds = list(enumerate(self._rewards))
+        built_in = list(self._here(batch, [index for index, one in kinds if one.is_built_in]))
+        awaited = [index for index, one in kinds if one.is_async]
+        return lambda: self._scores(
+            batch, chain(built_in, self._in_threads(batch, self._plain), self._here(batch, awaited))
+        )
+
+    def _scores(self, batch: RewardBatch, calls: Iterable[_Call]) -> RewardScores:
         rows = len(batch.completions)
         if not self._rewards:
             return RewardScores([0.0] * rows, {}, {}, {})
@@ -111,15 +144,16 @@ class RewardSet:
         by_function: dict[str, list[float | None]] = {name: [None] * rows for name in self.names}
         log = RewardLog(rows)
         failed: set[int] = set()
-        for index, outcome, own_log in self._outcomes(batch) if rows else ():
-            name = self.names[index]
-            if problem := self._problem_with_call(outcome, own_log, rows):
-                where = f"{_span(batch)}.{shape_hint(outcome, batch)}"
+        for index, first, part, outcome, own_log in calls if rows else ():
+            name, end = self.names[index], first + len(part.completions)
+            if problem := self._problem_with_call(outcome, own_log, end - first):
+                where = f"{_span(part)}.{shape_hint(outcome, part)}"
                 self._fail(name, f"{problem[0]} for {where}", problem[1], outcome)
-                failed.update(range(rows))
+                failed.update(range(first, end))
                 continue
-            log.merge(own_log)
-            by_function[name] = self._numbers(index, outcome, batch, failed)
+            log.merge(own_log, slice(first, end))
+            by_function[name][first:end], bad_rows = self._numbers(index, outcome, part)
+            failed.update(first + row for row in bad_rows)
         total = [
             None if row in failed else self._weighted_sum(values)
             for row, values in enumerate(zip(*by_function.values(), strict=True))
@@ -135,18 +169,18 @@ class RewardSet:
                     "writes. To show them, turn skip_special_tokens off (--no-skip-special-tokens)."
                 )
 
-    def _outcomes(self, batch: RewardBatch) -> Iterator[tuple[int, Any, RewardLog]]:
-        """Yields each reward's result or exception: plain ones in turn, then async ones side by side."""
+    def _here(self, batch: RewardBatch, indices: list[int]) -> Iterator[_Call]:
+        """Calls these rewards on this thread: plain ones in turn, then async ones side by side."""
         rows = len(batch.completions)
         logs = [RewardLog(rows) for _ in self._rewards]
         awaitables = {}
         try:
-            for index, reward in enumerate(self._rewards):
-                outcome = self._attempt(partial(_call, reward, batch, logs[index]))
+            for index in indices:
+                outcome = self._attempt(partial(_call, self._rewards[index], batch, logs[index]))
                 if inspect.isawaitable(outcome):
                     awaitables[index] = outcome
                 else:
-                    yield index, outcome, logs[index]
+                    yield _Call(index, 0, batch, outcome, logs[index])
         except BaseException:
             for coroutine in filter(inspect.iscoroutine, awaitables.values()):
                 coroutine.close()
@@ -154,7 +188,31 @@ class RewardSet:
         if awaitables:
             outcomes = await_all(list(awaitables.values()), self._timeout)
             for index, outcome in zip(awaitables, outcomes, strict=True):
-                yield index, self._attempt(partial(_listed, outcome, rows)), logs[index]
+                yield _Call(index, 0, batch, self._attempt(partial(_listed, outcome, rows)), logs[index])
+
+    def _in_threads(self, batch: RewardBatch, indices: list[int]) -> Iterator[_Call]:
+        """At most `reward_concurrency` calls are under way, over all batches."""
+        parts = map(batch.only, range(len(batch.completions))) if self._concurrency > 1 else [batch]
+        started: deque[Future[_Call]] = deque()
+        for (first, part), index in product(enumerate(parts), indices):
+            self._threads.acquire()
+            started.append(in_background(partial(self._call_in_thread, index, first, part)))
+            started[-1].add_done_callback(lambda _: self._threads.release())
+            # So that a failure ends the batch without all its other calls being made.
+            while started and started[0].done():
+                yield started.popleft().result()
+        yield from (call.result() for call in started)
+
+    def _call_in_thread(self, index: int, first: int, part: RewardBatch) -> _Call:
+        if self._is_closed:
+            raise RewardError("The run has stopped.")
+        log = RewardLog(rows := len(part.completions))
+        try:
+            with closing(Worker(self._timeout)) as worker:
+                outcome = _listed(worker.call(partial(_call, self._rewards[index], part, log)), rows)
+        except USER_ERRORS as error:
+            outcome = error
+        return _Call(index, first, part, outcome, log)
 
     def _attempt(self, call: Callable[[], object]) -> object:
         try:
@@ -179,10 +237,10 @@ class RewardSet:
         return None
 
     def _numbers(
-        self, index: int, values: list[object], batch: RewardBatch, failed: set[int]
-    ) -> list[float | None]:
-        """Returns the values as floats. Rows with a bad one are added to `failed`."""
-        numbers = [as_number(value) for value in values]
+        self, index: int, values: list[object], batch: RewardBatch
+    ) -> tuple[list[float | None], list[int]]:
+        """Returns the values as floats, and the rows that have a bad one."""
+        numbers, failed = [as_number(value) for value in values], []
         scale = max(1.0, abs(self._weights[index]))
         for row, (value, number) in enumerate(zip(values, numbers, strict=True)):
             if value is not None and (number is None or not abs(number) * scale <= _LARGEST_REWARD):
@@ -191,9 +249,9 @@ class RewardSet:
                 if number is not None and abs(number) <= _LARGEST_REWARD:
                     fix = "Times its weight, that is too large for float32. Lower --reward-weights"
                 self._fail(self.names[index], f"returned {excerpt(value)} for {where}.", fix)
-                failed.add(row)
+                failed.append(row)
                 numbers[row] = None
-        return numbers
+        return numbers, failed
 
     def _fail(self, name: str, what: str, fix: str, cause: object = None) -> None:
         message = f"The reward {name!r} {what}"
@@ -236,7 +294,8 @@ def _listed(result: object, rows: int) -> object:
 def _span(batch: RewardBatch) -> str:
     locations = list(dict.fromkeys(map(str, batch.locations)))
     more = f" and {len(locations) - 3} more rows" if len(locations) > 3 else ""
-    return f"the {len(batch.completions)} completions of {'; '.join(locations[:3])}{more}"
+    which = "a completion" if len(batch.completions) == 1 else f"the {len(batch.completions)} completions"
+    return f"{which} of {'; '.join(locations[:3])}{more}"
 
 
 def _unique(names: list[str]) -> list[str]:

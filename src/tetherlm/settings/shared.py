@@ -76,6 +76,12 @@ class EpisodeOptions(Settings):
     tool_timeout: float = option(
         60.0, "Seconds that one call of a tool or an environment may take.", resumable=True, gt=0
     )
+    max_concurrent_episodes: int | None = option(
+        None,
+        "The most environments or agents open at once. By default, all of a step's.",
+        resumable=True,
+        ge=1,
+    )
     stop_strings: types.Texts = option(None, "End a completion at any of these strings.", topic="Sampling")
     skip_special_tokens: bool = option(
         True, "Remove special tokens, such as [THINK], from the text that rewards see.", topic="Rewards"
@@ -102,6 +108,12 @@ class TaskOptions(EpisodeOptions, PromptOptions):
     )
     reward_weights: types.Numbers = option(None, "A weight for each reward function. By default, all are 1.")
     reward_timeout: float = option(600.0, "Seconds that one call of a reward may take.", resumable=True, gt=0)
+    reward_concurrency: int = option(
+        1,
+        "Above 1, call plain reward functions in this many threads, one completion a call.",
+        resumable=True,
+        ge=1,
+    )
     on_reward_error: types.StopOrSkip = option(
         "stop", "When a reward function fails, stop, or leave its completions unscored.", resumable=True
     )

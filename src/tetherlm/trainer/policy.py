@@ -155,11 +155,17 @@ class Policy:
                 if self.planner.machine.shards:
                     self.sampler.release()  # CUDA graphs hold the gathered weights' addresses.
 
-    def begin_rollout(self, prompts: Sequence[Ids], group_size: int, params: SamplingParams) -> Rollout:
-        """A rollout with room for these prompts, one an episode. Call it inside `planner.within`."""
+    def begin_rollout(
+        self, prompts: Sequence[Ids], group_size: int, params: SamplingParams, episodes: int = 0
+    ) -> Rollout:
+        """A rollout with room for these prompts, one an episode. Call it inside `planner.within`.
+
+        If more prompts are to follow, it makes room for `episodes` in all.
+        """
         planner, counts, shared = self.planner, Counter(prompts).values(), _shared_length(prompts)
-        group_size = min(group_size, max(counts))
-        groups = sum(-(-count // group_size) for count in counts)
+        to_follow = max(0, episodes - len(prompts))
+        group_size = min(group_size, max(counts) + to_follow)
+        groups = sum(-(-count // group_size) for count in (*counts, to_follow))
 
         def grow(prompt_length: int, length: int) -> Capacity:
             self._cover(Workload(groups, group_size, prompt_length, length, shared))

@@ -2,7 +2,6 @@
 
 import copy
 import tempfile
-from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
@@ -10,8 +9,8 @@ import torch
 
 from tests.tiny import tiny_model, tiny_tokenizer
 from tests.tuning import logged, tune
-from tetherlm.chat.messages import ChatPrompt
-from tetherlm.episodes.runner import EpisodeRunner
+from tetherlm.episodes.player import Played
+from tetherlm.episodes.runner import EpisodeRunner, RolloutResult
 from tetherlm.episodes.trajectory import Trajectory
 from tetherlm.memory.planner import Planner
 from tetherlm.ops.episode import Episode
@@ -66,16 +65,13 @@ def run_on(given, reference, *policies, plan=None, **options):
     model, gradient, step = copy.deepcopy(reference), {}, Optimizer.step
     size = len(given.completions) // len(given.prompts)
 
-    def sample(runner, prompts, options, environments):
-        rows = [
-            row for prompt in prompts for row in given.rows()[prompt.row * size : (prompt.row + 1) * size]
-        ]
-        return [conversation(*row, options.params.end_ids) for row in rows], 0.0
+    def play(runner, prompts, options, players):
+        rows = [given.rows()[prompt.row * size : (prompt.row + 1) * size] for prompt in prompts]
+        return RolloutResult(), [[played(*row, options.params.end_ids) for row in group] for group in rows]
 
-    def conversation(prompt, completion, end_ids):
+    def played(prompt, completion, end_ids):
         episode = Episode(prompt, completion, given.mask, (0.0,) * sum(given.mask or [1] * len(completion)))
-        trajectory = Trajectory([episode], "", finished=completion[-1] in end_ids)
-        return SimpleNamespace(prompt=ChatPrompt("", ""), trajectory=lambda: trajectory)
+        return Played("", Trajectory([episode], "", finished=completion[-1] in end_ids))
 
     def note_gradient(optimizer, learning_rate):
         gradient.update({name: weight.grad.clone() for name, weight in model.named_parameters()})
@@ -100,7 +96,7 @@ def run_on(given, reference, *policies, plan=None, **options):
     }
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch.object(EpisodeRunner, "_sample", sample),
+        mock.patch.object(EpisodeRunner, "_play", play),
         mock.patch.object(Optimizer, "step", note_gradient),
         mock.patch.object(Planner, "within", lambda memory, _, work: work(plan or memory.plan)),
     ):

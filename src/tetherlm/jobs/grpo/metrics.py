@@ -8,6 +8,7 @@ from statistics import fmean
 
 import torch
 
+from tetherlm.episodes.runner import RolloutResult
 from tetherlm.episodes.trajectory import Group, Trajectory, mean_of, trajectories_of, turn_metrics
 from tetherlm.ops.advantages import group_std
 from tetherlm.training.job import Row
@@ -60,6 +61,11 @@ def rollout_metrics(groups: list[Group], beta: float) -> Row:
         "sampler_gap": sum(gaps) / tokens,
         **turn_metrics(trajectories),
     }
+
+
+def time_metrics(result: RolloutResult) -> Row:
+    phases = {"rollout_seconds": 0.0, "reward_seconds": 0.0} | result.seconds
+    return phases | {"waiting_seconds": sum(result.waited.values(), 0.0)}
 
 
 def sample_rows(groups: list[Group], step: int, count: int) -> list[Row]:

@@ -3,10 +3,8 @@
 import logging
 import math
 import time
-from collections import Counter
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
-from statistics import fmean
 from typing import NamedTuple
 
 import torch
@@ -18,11 +16,11 @@ from tetherlm.episodes.trajectory import Group, mean_of, trajectories_of
 from tetherlm.episodes.user_code import AdvantageFunction
 from tetherlm.jobs.evaluate.evaluation import Evaluation
 from tetherlm.jobs.grpo.beta import AdaptiveBeta
-from tetherlm.jobs.grpo.metrics import MetricWarnings, rollout_metrics, sample_rows, with_logged
+from tetherlm.jobs.grpo.metrics import MetricWarnings, rollout_metrics, sample_rows, time_metrics, with_logged
 from tetherlm.ops.advantages import reward_advantages
 from tetherlm.ops.loss import Objective, row_weights
 from tetherlm.ops.upload import upload
-from tetherlm.prompts.prompt_set import PromptSet
+from tetherlm.prompts.prompt_set import Prompt, PromptSet
 from tetherlm.report.formatting import number
 from tetherlm.settings import GrpoSettings
 from tetherlm.trainer.trainer import Trainer
@@ -62,11 +60,11 @@ class GrpoJob:
         rollout, iteration = divmod(done, settings.num_iterations)
         drawn = state.get("prompts_drawn", 0)
         if iteration:
-            reused = {"rollout_seconds": 0.0, "reward_seconds": 0.0, "entropy": state["entropy"]}
-            result = RolloutResult(list(map(Group.from_dict, state["rollout"])), {}, reused)
+            result = RolloutResult(list(map(Group.from_dict, state["rollout"])))
+            of_rollout = {"entropy": state["entropy"]}
         else:
             start = drawn if settings.dynamic_sampling else self._first_prompt(rollout)
-            result, drawn = self._roll_out(self._options(rollout, done), start)
+            result, drawn, of_rollout = self._roll_out(self._options(rollout, done), start)
             self._weigh(result.groups)
         groups, of_update = self._update(result.groups, beta.value, self.schedule.rate(done))
 
@@ -75,7 +73,8 @@ class GrpoJob:
             if settings.dynamic_sampling
             else (rollout + 1) / self._rollouts_per_epoch
         )
-        metrics = {"epoch": epoch, **rollout_metrics(groups, beta.value), **of_update, **result.metrics}
+        metrics = {"epoch": epoch, **rollout_metrics(groups, beta.value), **of_update, **of_rollout}
+        metrics |= time_metrics(result)
         self.warnings.observe(metrics, done + 1 == self.schedule.total_steps)
         is_reused = iteration + 1 < settings.num_iterations
         if settings.target_kl and not is_reused:
@@ -86,14 +85,12 @@ class GrpoJob:
         samples = [] if iteration else sample_rows(groups, done + 1, settings.log_samples)
         return StepResult(with_logged(metrics, result.logged, _WRITTEN_BY_THE_LOOP), samples, state)
 
-    def _roll_out(self, options: RolloutOptions, drawn: int) -> tuple[RolloutResult, int]:
-        """The groups of all processes, for the prompts after the first `drawn`, and the new `drawn`.
+    def _roll_out(self, options: RolloutOptions, drawn: int) -> tuple[RolloutResult, int, Row]:
+        """The groups of all processes, for the prompts after the first `drawn`; the new `drawn`; and metrics.
 
         With `dynamic_sampling`, the next prompts replace groups whose rewards tie.
         """
-        groups: list[Group] = []
-        results: list[RolloutResult] = []
-        seconds = Counter[str]()
+        world, groups, results = self.trainer.world, list[Group](), list[RolloutResult]()
         with self.trainer.sampling():
             for draw in range(1 + self.settings.dynamic_sampling):
                 tied = [group for group in groups if group.is_tied]
@@ -101,29 +98,23 @@ class GrpoJob:
                     break
                 # A row may come again in the next epoch, and must then get other random numbers.
                 reseeded = options._replace(seed=(*options.seed, "again", draw)) if draw else options
-                count = len(tied) or self.settings.prompts_per_step
-                shares = self.trainer.world.gather(partial(self._own_share, reseeded, drawn, count))
-                new = [group for share in shares for group in share.groups]
-                groups = [group for group in groups if group not in tied[: len(new)]] + new
-                results, drawn = results + shares, drawn + len(new)
-                seconds.update(
-                    {name: max(one.metrics.get(name, 0) for one in shares) for name in shares[0].metrics}
-                )
+                prompts = world.own(partial(self._prompts_after, drawn, len(tied)))
+                shares = world.gather(partial(self.runner.run, world.share(prompts), reseeded))
+                results.append(new := RolloutResult.join(shares, max))
+                groups = [group for group in groups if group not in tied[: len(new.groups)]] + new.groups
+                drawn += len(prompts)
 
-        metrics: Row = dict(seconds)
+        every, metrics = RolloutResult.join(results, sum), {}
         if self.settings.dynamic_sampling:
-            every = [group for result in results for group in result.groups]
-            metrics["replaced_groups"] = len(every) - len(groups)
-            metrics["drawn_reward"] = mean_of(one.reward for one in trajectories_of(every))
-        logs = [result.logged for result in results]
-        logged = {name: fmean(one[name] for one in logs if name in one) for each in logs for name in each}
-        return RolloutResult(groups, logged, metrics), drawn
+            reward = mean_of(one.reward for one in trajectories_of(every.groups))
+            metrics = {"replaced_groups": len(every.groups) - len(groups), "drawn_reward": reward}
+        return replace(every, groups=groups), drawn, metrics
 
-    def _own_share(self, options: RolloutOptions, drawn: int, count: int) -> RolloutResult:
-        """Of `count` prompts, or of as many as the epoch has left."""
+    def _prompts_after(self, drawn: int, count: int = 0) -> list[Prompt]:
+        """`count` prompts, by default a step's, or as many as the epoch has left."""
         epoch, start = divmod(drawn, len(self.prompts))
-        prompts = self.prompts.batch(count, seed=self.settings.seed, epoch=epoch, start=start)
-        return self.runner.run(self.trainer.world.share(prompts), options)
+        count = count or self.settings.prompts_per_step
+        return self.prompts.batch(count, seed=self.settings.seed, epoch=epoch, start=start)
 
     def _weigh(self, groups: list[Group]) -> None:
         """Fills in what depends on the whole rollout: centred rewards, and the loss's divisor."""
