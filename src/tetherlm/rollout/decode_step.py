@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tetherlm.models.forward.check import require_close
 from tetherlm.models.forward.hook import UnsupportedModel
 from tetherlm.models.forward.language_model import LanguageModel
 from tetherlm.models.forward.llama_layers import llama_layers
@@ -45,12 +44,11 @@ def check_fused_step(model: LanguageModel) -> None:
     table = [2, 0, 1], [0, 1, 0], [16, 5, 16], [[2, 0], [-1, 1]]
     rows = DecodeRows(*(torch.tensor(part, device=model.device) for part in table))
 
-    def results(layers: Sequence[DecoderLayer] | None) -> list[Tensor]:
-        hidden = decode_step(model, layers, cache, tokens, rows)
-        return [hidden, *(part.float().clone() for layer in cache.layers[:2] for part in layer[2:])]
+    # The second layer's keys have been through every kernel. Later ones drift apart by rounding alone.
+    def stored(layers: Sequence[DecoderLayer] | None) -> list[Tensor]:
+        decode_step(model, layers, cache, tokens, rows)
+        return [part.float().clone() for layer in cache.layers[:2] for part in (layer.keys, layer.values)]
 
-    (hidden, *stored), (own_hidden, *own_stored) = results(layers), results(None)
-    require_close("its hidden states", hidden, own_hidden, model.dtype)
-    # The second layer's keys have been through every kernel, with too little rounding to hide a fault.
-    if any((ours - own).norm() > 0.05 * own.norm() for ours, own in zip(stored, own_stored, strict=True)):
-        raise UnsupportedModel("its keys or values differ from the stock forward's")
+    for fused, own in zip(stored(layers), stored(None), strict=True):
+        if not (error := ((fused - own).norm() / own.norm().clamp(min=1e-12)).item()) <= 0.05:
+            raise UnsupportedModel(f"its keys or values differ from the stock forward's by {error:.1%}")

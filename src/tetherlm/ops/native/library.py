@@ -69,8 +69,8 @@ def call(name: str, *arguments: Argument | bytes) -> None:
 
 def as_struct(*fields: Argument) -> bytes:
     """A C struct of pointers, sizes and doubles. The caller keeps its tensors alive."""
-    kinds = "".join(["d" if type(field) is float else "q" for field in fields])
-    return struct.pack(kinds, *map(_as_number, fields))
+    numbers = [field if isinstance(field, (int, float)) else _as_integer(field) for field in fields]
+    return struct.pack("".join(["d" if type(number) is float else "q" for number in numbers]), *numbers)
 
 
 def panels(rows: int, depth: int, dtype: torch.dtype) -> Tensor:
@@ -80,12 +80,11 @@ def panels(rows: int, depth: int, dtype: torch.dtype) -> Tensor:
 
 
 def _as_word(value: Argument) -> ctypes.c_double | ctypes.c_int64:
-    number = _as_number(value)
-    return ctypes.c_double(number) if isinstance(number, float) else ctypes.c_int64(number)
+    return ctypes.c_double(value) if isinstance(value, float) else ctypes.c_int64(_as_integer(value))
 
 
-def _as_number(value: Argument) -> int | float:
-    if value is None or isinstance(value, int | float):
-        return 0 if value is None else value
-    assert value.is_cpu and value.is_contiguous()
-    return value.data_ptr()
+def _as_integer(value: Tensor | int | None) -> int:
+    if isinstance(value, Tensor):
+        assert value.is_cpu and value.is_contiguous()
+        return value.data_ptr()
+    return value or 0
