@@ -9,6 +9,7 @@ import pytest
 import tetherlm
 from tests import scenarios
 from tests.gpu.simulated import WHOLE_PATH, simulated_gpu
+from tests.rewards.test_classifier import save_classifier
 from tests.tiny import HYBRID, save_tiny
 from tests.tuning import PROMPTS, logged
 
@@ -117,7 +118,8 @@ def generate(model, **options):
 
 def evaluate(model, **options):
     other = save_tiny(model + "-other", "qwen2", num_hidden_layers=1, seed=1)
-    options |= {"prompts": PROMPTS[:3], "reward": "length", "max_completion_length": 4}
+    save_classifier(model + "-reward", ["score"], num_hidden_layers=1)
+    options |= {"prompts": PROMPTS[:3], "reward": f"classifier:{model}-reward", "max_completion_length": 4}
     return tetherlm.evaluate(model=model, reference=other, **options)
 
 

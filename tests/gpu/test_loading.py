@@ -2,12 +2,14 @@
 
 import traceback
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 import tetherlm
+from tests.gpu.cards import CUDA
 from tests.gpu.simulated import WHOLE_PATH, simulated_gpu
 from tests.gpu.test_graphs import ONE_LAYER, on_the_gpu
 from tests.models.comparing import EPISODES, assert_close, expected_logps, warnings_in
@@ -17,6 +19,8 @@ from tests.tuning import tune
 from tetherlm.distributed.devices import choose_dtype
 from tetherlm.errors import InputError
 from tetherlm.ops import kernels
+from tetherlm.ops.kernel_check import AttentionShape, KernelCheck
+from tetherlm.ops.logits import LogitTransform
 
 SHORT = {"max_steps": 1, "dtype": "float32", "max_completion_length": 4}
 
@@ -36,6 +40,15 @@ def test_bfloat16_is_refused_before_sm_80_and_is_not_the_default_there(qwen_fold
             tetherlm.generate(qwen_folder, "abc", device="cuda", dtype="bfloat16")
     with simulated_gpu(80):
         assert choose_dtype("auto", torch.device("cuda")) == torch.bfloat16
+
+
+def test_heads_too_wide_for_a_t4_attend_in_two_halves_with_the_same_result():
+    layer = AttentionShape(2, 1, 256, 256, 1 / 16, has_sinks=True)
+    with simulated_gpu(75), mock.patch.object(kernels.flex, "attend", wraps=kernels.flex.attend) as attend:
+        check = KernelCheck(frozenset([layer]), 8, LogitTransform(), torch.float32, CUDA)
+        with mock.patch.object(kernels.flex, "compiled", lambda function, **_: function):
+            assert check.error(kernels.GPU, "tree_attention") < 1e-4
+    assert [call.args[2].shape[3] for call in attend.call_args_list] == [128, 128]
 
 
 def is_called_from(*files):
