@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -34,12 +34,12 @@ from tetherlm.trainer.runtime import tuned_process
 def grpo(
     settings: GrpoSettings, tokenizer: Any = None, callback: Callback | None = None
 ) -> RunResult | DryRun:
-    with _running() as progress:
+    with _running() as progress, ExitStack() as stack:
         for prompts in (settings.prompts, settings.eval_prompts):
             if prompts is not None:
                 check_source(prompts)
         _check_reporting(settings, callback)
-        code = UserCode.load(settings, settings.advantage_function)
+        code = UserCode.load(settings, stack, settings.advantage_function)
         _require_reward(code, settings.reference)
         if settings.dynamic_sampling and not code.rewards.names:
             raise InputError(
@@ -48,8 +48,7 @@ def grpo(
         progress("Starting")
         from tetherlm.jobs.grpo.setup import train_grpo
 
-        with closing(code.rewards):
-            return train_grpo(settings, code, tokenizer, callback, progress)
+        return train_grpo(settings, code, tokenizer, callback, progress)
 
 
 def sft(settings: SftSettings, tokenizer: Any = None, callback: Callback | None = None) -> RunResult | DryRun:
@@ -89,16 +88,15 @@ def pretrain(
 
 
 def evaluate(settings: EvalSettings, tokenizer: Any = None) -> dict[str, Any]:
-    with _running() as progress:
+    with _running() as progress, ExitStack() as stack:
         check_source(settings.prompts)
         check_output(settings, files_in(settings.prompts))
-        code = UserCode.load(settings)
+        code = UserCode.load(settings, stack)
         _require_reward(code, settings.reference)
         progress("Starting")
         from tetherlm.jobs.evaluate.setup import evaluate
 
-        with closing(code.rewards):
-            return evaluate(settings, code, tokenizer, progress)
+        return evaluate(settings, code, tokenizer, progress)
 
 
 def generate(settings: GenerateSettings, tokenizer: Any = None) -> list[dict[str, Any]]:

@@ -166,6 +166,19 @@ def test_an_agents_page_shows_whole_conversations_and_tool_errors(tmp_path):
     assert "Tool errors calls that ended in an error" in text and "Recently, 50% of tool calls" in text
 
 
+def test_an_agents_segments_are_shown_with_how_often_it_forks(tmp_path):
+    segments = [
+        {"prompt": [{"role": "user", "content": asked}], "messages": episode()[:1]}
+        for asked in ("7+8", "<b>So?")
+    ]
+    metrics = ramp(segments=(1.5, 1.5), forked_share=(0.25, 0.25), tool_calls=(1, 1))
+    run = write_run(tmp_path / "a", metrics, samples=[{"step": 1, "prompt": "7+8", "segments": segments}])
+    text = text_of(run)
+    assert "Segment 2 of 2: what the agent sent user: &lt;b&gt;So? assistant reasons I should add." in text
+    assert "Forked episodes whose agent rewrote its history" in text and "had 1.5 segments" in text
+    assert [one.answer for one in diagnoses(run)[2:]] == ["In 25% of episodes"]
+
+
 @pytest.mark.parametrize(
     ("calls", "errors", "tools", "answers"),
     [

@@ -49,6 +49,7 @@ def measured(tmp_path_factory):
     samples = [{"step": step, "prompt": TEXT, "completion": TEXT, "reward": 1} for step in (1, 40)]
     turns = [{"role": role, "name": TEXT, "content": TEXT} for role in ("assistant", "tool", "user")]
     samples[1]["messages"] = turns
+    samples[0]["segments"] = [{"prompt": turns, "messages": turns}] * 2
     a = grpo_run(root / '"><img src=x>', evals=evals, settings={"model": TEXT}, warnings=[TEXT], path=TEXT)
     b = grpo_run(root / "b", 400, evals=[], samples=samples, status="stopped")
     c = write_run(

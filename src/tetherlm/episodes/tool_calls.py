@@ -1,6 +1,7 @@
 """Runs the tools that one of the model's turns calls."""
 
-from collections.abc import Mapping, Sequence
+import inspect
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import closing
 from copy import deepcopy
 from functools import partial
@@ -19,7 +20,7 @@ class Response(NamedTuple):
 
     messages: list[dict[str, Any]]
     errors: int = 0
-    # One of the environment's methods timed out. It may still be running, so the episode cannot go on.
+    # An environment's method never returned. It may still be running, so the episode cannot go on.
     timed_out: bool = False
 
 
@@ -36,7 +37,7 @@ def run_calls(tool_set: ToolSet, calls: Sequence[Call], environment: object, wor
         for index, call in enumerate(calls)
         if call["name"] in tool_set.tools
     }
-    methods = {name: getattr(environment, name) for name in tool_names(type(environment))}
+    methods = {name: getattr(environment, name) for name in tool_names(environment.__class__)}
     results, timed_out = {}, False
     for index, call in enumerate(calls):
         if index not in started and not timed_out:
@@ -59,11 +60,27 @@ def _run(tool_set: ToolSet, worker: Worker, function: Function | None, call: Cal
     try:
         if function is None:
             raise LookupError(f"Tool {call['name']} not found.")
-        returned = worker.call(partial(function, **deepcopy(call["arguments"])))
-        return _Result(as_content(str(returned), tool_set.longest_result))
+        content = str(worker.call(_giving_text(function, call, tool_set.longest_result)))
     except USER_ERRORS as error:
-        content = str({"error": as_content(mask_secrets(str(error)), tool_set.longest_result)})
-        return _Result(content, failed=True, timed_out=isinstance(error, TimedOut))
+        message = as_content(mask_secrets(str(error)), tool_set.longest_result)
+        tool_set.monitor.note_failure(call["name"], message, isinstance(error, TimedOut))
+        return _Result(str({"error": message}), True, isinstance(error, TimedOut | ChildProcessError))
+    tool_set.monitor.note_success()
+    return _Result(content)
+
+
+def _giving_text(function: Function, call: Call, longest: int) -> Callable[[], object]:
+    """Cuts a huge result where it is made, or those of all episodes would be in memory together."""
+
+    async def text_of(awaitable: Awaitable[object]) -> str:
+        return as_content(str(await awaitable), longest)
+
+    def text() -> object:
+        returned = function(**deepcopy(call["arguments"]))
+        return text_of(returned) if inspect.isawaitable(returned) else as_content(str(returned), longest)
+
+    text.__name__ = call["name"]
+    return text
 
 
 def as_content(text: str, longest: int) -> str:

@@ -1,6 +1,7 @@
 """The user's functions for a job, loaded before torch is, so that a mistake in them shows at once."""
 
 import math
+from contextlib import ExitStack
 from typing import NamedTuple
 
 from tetherlm.episodes.tool_set import ToolSet
@@ -41,10 +42,12 @@ class UserCode(NamedTuple):
     advantage_function: AdvantageFunction | None = None
 
     @classmethod
-    def load(cls, options: TaskOptions, advantage_function: object = None) -> "UserCode":
+    def load(cls, options: TaskOptions, stack: ExitStack, advantage_function: object = None) -> "UserCode":
+        """`stack` closes the tools and the rewards."""
         files: LoadedFiles = {}
-        tool_set = ToolSet(options, files)
+        tool_set = ToolSet(options, files, stack)
         rewards = RewardSet(options, environment_rewards=tool_set.rewarding_kinds, files=files)
+        stack.callback(rewards.close)
         if options.pass_reward not in (None, *rewards.names):
             raise InputError(
                 f"pass_reward (--pass-reward) is {excerpt(options.pass_reward)}, but the rewards' names are "

@@ -67,7 +67,7 @@ def _of_many_prompts(
     options = TaskOptions.model_construct(
         **{name: one for name, one in settings if name in TaskOptions.model_fields}
     )
-    task = Task(options, UserCode.load(options), source)
+    task = Task(options, UserCode.load(options, stack), source)
     prompts = task.load(settings.prompts, stack, progress)
     world.require_same({"prompts": prompts.fingerprint})
     progress("Loading the model")

@@ -14,19 +14,35 @@ class MessagePart(NamedTuple):
     inserted: bool
 
 
+class SegmentParts(NamedTuple):
+    """`context` is the request that began one of an agent's segments, and `parts` are what followed."""
+
+    context: str
+    parts: list[MessagePart]
+
+
+def segment_parts(segments: object) -> list[SegmentParts]:
+    listed = segments if isinstance(segments, list) else ()
+    return [
+        SegmentParts(shortened(transcript(one.get("prompt"), margin="")), message_parts(one.get("messages")))
+        for one in listed
+        if isinstance(one, Mapping)
+    ]
+
+
 def message_parts(messages: object) -> list[MessagePart]:
     """An assistant's reasoning, its text and each of its calls are separate parts."""
     listed = messages if isinstance(messages, list | tuple) else ()
     return [part for message in listed if isinstance(message, Mapping) for part in _parts_of(message)]
 
 
-def transcript(messages: object) -> str:
-    """The parts as plain text. Each line of inserted text starts with ">", and no other line does."""
+def transcript(messages: object, margin: str = "> ") -> str:
+    """The parts as plain text. Each line of inserted text starts with `margin`, and no other does."""
     lines = []
     for label, text, inserted in message_parts(messages):
-        margin = "> " if inserted else ""
-        lines.append(f"{margin}{' '.join(label.split())}:")
-        lines += [f"{margin}  {line}" for line in text.split("\n")]
+        start = margin if inserted else ""
+        lines.append(f"{start}{' '.join(label.split())}:")
+        lines += [f"{start}  {line}" for line in text.split("\n")]
     return "\n".join(lines)
 
 

@@ -67,7 +67,14 @@ def diagnoses(run: RunHistory) -> list[Diagnosis]:
     else:
         learning = _learning(run)
         health = _from_signs(run, "Is the reward being gamed?", hacking_signs(run), "reward")
-    uses_tools = run.total("tool_calls") or run.total("tool_error_share") or run.settings.get("tools")
+    uses_tools = (
+        run.total("tool_calls")
+        or run.total("tool_error_share")
+        or run.settings.get("tools")
+        or run.settings.get("mcp_config")
+    )
+    if "forked_share" in run.series:  # An agent runs its own tools, so their errors are unknown.
+        return [learning, health, _forking(run)]
     return [learning, health, _tool_use(run)] if uses_tools else [learning, health]
 
 
@@ -137,6 +144,18 @@ def _tool_use(run: RunHistory) -> Diagnosis:
         "The results in the samples say why: a wrong name or arguments, an exception or a timeout."
     )
     return Diagnosis(question, "warn", "Many of them fail", reasons)
+
+
+def _forking(run: RunHistory) -> Diagnosis:
+    question, share = "Do its conversations fork?", late_mean(run, "forked_share")
+    if not share:
+        return Diagnosis(question, "good", "No", ["In recent episodes, each request continued the last."])
+    reasons = [
+        f"Recently, an episode had {number(late_mean(run, 'segments'))} segments on average.",
+        "A new segment begins when the agent trims or rewrites its history, or starts another conversation. "
+        "Training stays exact, but each segment's prompt must be read afresh. The samples show where.",
+    ]
+    return Diagnosis(question, "unsure", f"In {percent(share)} of episodes", reasons)
 
 
 def _distillation_outcome(run: RunHistory) -> str:

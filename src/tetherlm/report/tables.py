@@ -43,6 +43,8 @@ def held_out_rows(evaluations: Sequence[LogRow]) -> list[tuple[str, list[TableCe
         ("Length, tokens", ("sampled", "completion_length"), number),
         ("Cut off", ("sampled", "truncated_share"), percent),
         ("Turns", ("sampled", "turns"), number),
+        ("Segments", ("sampled", "segments"), number),
+        ("Forked", ("sampled", "forked_share"), percent),
         ("Tool calls", ("sampled", "tool_calls"), number),
         ("Tool errors", ("sampled", "tool_error_share"), percent),
         ("KL, nats per completion", ("kl",), number),

@@ -5,7 +5,7 @@ import os
 import re
 import sysconfig
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from urllib.parse import quote
 
@@ -13,7 +13,7 @@ from tetherlm.text import shorten
 
 _PACKAGE = Path(__file__).parents[1]
 
-_SECRET_NAME = r"(?:key|token|secret|passw(?:or)?d|pwd|credentials?|auth|sig(?:nature)?)"
+_SECRET_NAME = r"(?:key|token|secret|pass(?:w(?:or)?d)?|credentials?|auth|sig(?:nature)?)"
 # In each pattern the group is kept, and what follows it is masked.
 _SECRETS = [
     re.compile(pattern, re.IGNORECASE)
@@ -28,7 +28,7 @@ _SECRETS = [
         r"[^\s&'\",]+",
     )
 ]
-_SECRET_VARIABLE = re.compile(rf"(?:^|_|API|PG){_SECRET_NAME}S?(?:_\d+)?$", re.IGNORECASE)
+_SECRET_VARIABLE = re.compile(rf"(?:[-_]|^|API|PG){_SECRET_NAME}S?(?:_\d+)?$", re.IGNORECASE)
 # A shorter value, such as "1" or "EMPTY", would match ordinary text.
 _SHORTEST_SECRET = 8
 
@@ -41,12 +41,21 @@ class TimedOut(BaseException):
 USER_ERRORS = (Exception, SystemExit, asyncio.CancelledError, TimedOut)
 
 
-def mask_secrets(text: str, known: Iterable[str] = ()) -> str:
-    """Masks keys in URLs and headers, the values of variables such as `OPENAI_API_KEY`, and any `known`."""
-    values = {*known, *(value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name))}
-    for value in sorted((value.strip() for value in values), key=len, reverse=True):
-        if len(value) >= _SHORTEST_SECRET:
-            text = text.replace(value, "***").replace(quote(value, safe=""), "***")
+def secrets_in(variables: Mapping[str, str]) -> list[str]:
+    """Returns the values of those with names such as `OPENAI_API_KEY`."""
+    return [value for name, value in variables.items() if _SECRET_VARIABLE.search(name)]
+
+
+def mask_values(text: str, secrets: Iterable[str]) -> str:
+    for secret in sorted(map(str.strip, secrets), key=len, reverse=True):
+        if len(secret) >= _SHORTEST_SECRET:
+            text = text.replace(secret, "***").replace(quote(secret, safe="", errors="replace"), "***")
+    return text
+
+
+def mask_secrets(text: str) -> str:
+    """Masks keys and passwords in an error's URLs and headers, and the values of secret variables."""
+    text = mask_values(text, secrets_in(os.environ))
     for pattern in _SECRETS:
         text = pattern.sub(r"\1***", text)
     return text
@@ -62,6 +71,8 @@ def describe_exception(error: BaseException) -> str:
 
 def user_line(error: BaseException) -> str:
     """Cites the last line of the user's own code that the error passed through, and never one of ours."""
+    if line := getattr(error, "line_in_child", None):
+        return line
     own, installed = [], []
     for frame in traceback.extract_tb(error.__traceback__):
         path = Path(frame.filename)

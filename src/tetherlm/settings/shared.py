@@ -70,6 +70,15 @@ class EpisodeOptions(Settings):
     environment_factory: types.Function = option(
         None, "A class or function that makes each episode's environment, as FILE.py:NAME."
     )
+    mcp_config: types.FileOrObject = option(
+        None,
+        'An {"mcpServers": ...} JSON file, whose servers\' tools join --tools.',
+        resumable=True,
+        repr=False,
+    )
+    isolate_tools: bool = option(
+        False, "Run tools and environments in child processes, which a timeout can end.", resumable=True
+    )
     max_tool_calling_iterations: int | None = option(
         None, "The most rounds of tool results or environment replies in an episode.", ge=0
     )

@@ -126,6 +126,7 @@ JsonObject = Annotated[
     BeforeValidator(_json_object),
     Metavar("JSON"),
 ]
+FileOrObject = Annotated[Parsed[StrPath | Mapping[str, object] | None, Any], _AS_TEXT, Metavar("PATH")]
 OnOrOff = Annotated[Parsed[Switch | bool, Switch], BeforeValidator(_on_or_off)]
 Device = Annotated[str, AfterValidator(_known_device)]
 Temperature = Annotated[float, AfterValidator(_usable_temperature)]

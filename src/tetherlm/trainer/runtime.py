@@ -3,6 +3,7 @@
 import ctypes
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -14,6 +15,7 @@ _LARGEST_FROM_HEAP = 2**25
 _LARGEST_WHEN_RETURNING = 2**17
 # glibc cannot be asked for its threshold, so nested changes are remembered here.
 _thresholds = [_LARGEST_FROM_HEAP]
+_thresholds_lock = threading.Lock()
 
 
 @contextmanager
@@ -31,17 +33,19 @@ def tuned_process() -> Iterator[None]:
 
 @contextmanager
 def returning_freed_memory() -> Iterator[None]:
-    """For work that would fill the heap with holes: quantising weights, and gathering sharded ones."""
+    """For work that would fill the heap with holes: quantising or gathering weights, and users' tools."""
     if not (libc := _tunable_glibc()):
         yield
         return
-    _thresholds.append(_LARGEST_WHEN_RETURNING)
-    libc.mallopt(_M_MMAP_THRESHOLD, _thresholds[-1])
+    with _thresholds_lock:
+        _thresholds.append(_LARGEST_WHEN_RETURNING)
+        libc.mallopt(_M_MMAP_THRESHOLD, _thresholds[-1])
     try:
         yield
     finally:
-        _thresholds.pop()
-        libc.mallopt(_M_MMAP_THRESHOLD, _thresholds[-1])
+        with _thresholds_lock:
+            _thresholds.pop()
+            libc.mallopt(_M_MMAP_THRESHOLD, _thresholds[-1])
 
 
 def _tunable_glibc() -> ctypes.CDLL | None:

@@ -86,7 +86,9 @@ class MetricWarnings:
 
     def observe(self, metrics: Row, last_step: bool) -> None:
         for name, recent in list(self._recent.items()):
-            recent.append(metrics[name])
+            # With broken tools, easier prompts would not help, and the tools' error has its own warning.
+            is_explained = name == "no_signal_share" and metrics.get("tool_error_share") == 1
+            recent.append(0 if is_explained else metrics[name])
             limit, message = self._warnings[name]
             if (last_step or len(recent) == _RECENT_STEPS) and fmean(recent) > limit:
                 log.warning(message.format(fmean(recent)))
