@@ -14,6 +14,8 @@ from tests.tiny import HYBRID, save_tiny
 from tests.tuning import PROMPTS, logged
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "num_hidden_layers": 1}
+# It does not list its template's end token.
+BASE_MODEL = {"chat": True, "eos_token_id": 0, "num_hidden_layers": 1}
 # An update waits for its results, for the gradient's norm, and for the end of the optimizer's step.
 MOST_WAITS = 3
 
@@ -44,6 +46,7 @@ TRAINING = {
     "experts": Training(grpo("qwen3_moe", EXPERTS), dtype="bfloat16"),
     "the plain path": Training(grpo("bloom", {"num_hidden_layers": 1}), "plain"),
     "sft": Training(scenario("sft")),
+    "sft of an end token's rows": Training(scenario("sft", "llama", BASE_MODEL, lora_r=2)),
     "pretraining a transformer": Training(scenario("llama"), dtype="bfloat16"),
     "pretraining an n-gram model": Training(scenario("ngram"), "plain"),
 }

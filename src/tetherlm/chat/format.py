@@ -58,7 +58,7 @@ class ChatFormat:
     Args:
         tokenizer: The model's, with or without a chat template.
         options: Whether to use the template, and what to give it.
-        end_ids: The end tokens that the model declares. `self.end_ids` also has the template's.
+        end_ids: The end tokens that the model declares. `self.end_ids` adds the template's `turn_end_ids`.
         today: The date for a template that prints one.
     """
 
@@ -80,11 +80,12 @@ class ChatFormat:
         for name in ("system_prompt", "chat_template_kwargs"):
             if getattr(options, name):
                 self._require_template(f"{flag(name)} needs a chat template")
+        self.turn_end_ids: list[int] = []
         if self._has_template:
             self._template = ChatTemplate(self.codec, options.chat_template_kwargs, today)
             self._turns = TurnFormat(self._template, end_ids)
-            self._check, end_ids = ContentCheck(self._turns), self._turns.end_ids
-        self.end_ids = tuple(sorted(end_ids))
+            self._check, self.turn_end_ids = ContentCheck(self._turns), sorted(self._turns.own_end_ids)
+        self.end_ids = tuple(sorted({*end_ids, *self.turn_end_ids}))
 
     def prompt_of(self, row: DataRow, schemas: Schemas = ()) -> ChatPrompt:
         """The row's prompt with what its other columns add to it. The model is also shown `schemas`."""

@@ -25,9 +25,10 @@ class TurnFormat:
         self.generation_prompt = template.trial(ASKING, for_reply=True).partition(QUESTION)[2]
         added = {token.content: id_ for id_, token in template.tokenizer.added_tokens_decoder.items()}
         declared = {text for text, id_ in added.items() if id_ in declared_end_ids}
-        self.text_end, self._call_end, earlier_end = self._find_end_tokens(declared)
-        ends = {*declared, self.text_end, self._call_end}
-        self.end_ids = {*declared_end_ids, *(added[text] for text in ends if text in added)}
+        self._text_end, self._call_end, earlier_end = self._find_end_tokens(declared)
+        ends = {*declared, self._text_end, self._call_end}
+        self.own_end_ids = {added[text] for text in (self._text_end, self._call_end) if text in added}
+        self.end_ids = {*declared_end_ids, *self.own_end_ids}
         self.ends, self._closings = any_of(ends), any_of({*ends, earlier_end})
         self._runs_of_ends = re.compile(rf"({self.ends.pattern})(?:\s*(?:{self.ends.pattern}))*")
 
@@ -51,7 +52,7 @@ class TurnFormat:
         # A template may follow the turn's end token with one for the whole document.
         ends = list(self._runs_of_ends.finditer(reply))
         if not ends:
-            end = self._call_end if "tool_calls" in turn else self.text_end
+            end = self._call_end if "tool_calls" in turn else self._text_end
             return context, reply + (end or self.template.tokenizer.eos_token or "")
         if len(ends) > 1:  # Some templates add a turn of their own after the last.
             added = self._runs_of_ends.findall(self._with_stand_in(before, prompt)[1])[1:]

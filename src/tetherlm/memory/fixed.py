@@ -30,7 +30,9 @@ class Weights(NamedTuple):
         of_layers = [sum(weight.numel() for weight in layer.parameters()) for layer in layers]
         every, of_trained = sum(sizes.values()), [sizes[name] for name in trained]
         gathered = every - sum(of_layers) + _GATHERED_LAYERS * max(of_layers, default=0)
-        return cls(every, sum(of_trained), max(of_trained, default=0), gathered)
+        # To train a few of the output layer's rows takes a copy of it, and that copy's gradient.
+        tables = [size for name, size in sizes.items() if name.endswith("token_adapter.base_layer.weight")]
+        return cls(every, sum(of_trained), max([*of_trained, *tables], default=0), gathered)
 
 
 class Machine(NamedTuple):

@@ -44,4 +44,4 @@ class Cache:
             for shapes in model.route.states
         ]
         # The output layer's input after each prompt, which gives every completion its first token.
-        self.last_hidden = zeros(prompt_slots, model.head.in_features)
+        self.last_hidden = zeros(prompt_slots, model.head.weight.shape[1])

@@ -1,7 +1,7 @@
 """Loads a model onto its device, and finds the fastest way to run it that is right."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
@@ -57,6 +57,8 @@ class ModelSpec(NamedTuple):
     compiles: bool = True
     # A model that the caller has loaded is trained itself, not a copy of it.
     in_place: bool = True
+    # A new adapter also trains the embedding and output rows of these tokens.
+    lora_tokens: Sequence[int] = ()
     # These two are as a run that resumes has stored them.
     causal_class: bool = False
     stored_plan: Mapping[str, object] | None = None
@@ -96,7 +98,9 @@ def load_trainable(stack: ExitStack, spec: ModelSpec, options: TrainingOptions) 
     if options.load_in_4bit and not (options.lora_r or source.is_adapter):
         raise InputError("load_in_4bit (--load-in-4bit) trains only an adapter. Set --lora-r, such as 16.")
     machine = Machine(device.type, choose_dtype(options.dtype, device), world.size, shards)
-    lora = Lora(options.lora_r, options.lora_alpha, options.lora_target_modules, options.seed)
+    lora = Lora(
+        options.lora_r, options.lora_alpha, options.lora_target_modules, options.seed, spec.lora_tokens
+    )
     tuning = Tuning(source.loader.adapter_rank or lora.rank, lora.targets, options.load_in_4bit)
     world.everywhere(
         lambda: _refuse_from_shapes(source, tuning, spec.workload, machine, device, options.memory)

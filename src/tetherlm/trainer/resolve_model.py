@@ -107,6 +107,7 @@ def stored_start(
         "lora_r": lora.rank,
         "lora_alpha": lora.alpha,
         "lora_target_modules": lora.targets,
+        "lora_tokens": list(lora.tokens),
         "load_in_4bit": loading.four_bit or loader.four_bit,
         "causal_class": loading.causal_class,
     }
@@ -121,6 +122,7 @@ def _checkpointed(folder: Path, trust: bool) -> ModelLoader:
             "its run. Use the run's model/ or best/."
         )
     lora = Lora(start["lora_r"], start["lora_alpha"], start["lora_target_modules"])
+    lora = lora._replace(tokens=start.get("lora_tokens", ()))
     loading = LoadOptions(None, four_bit=start.get("load_in_4bit", False), causal_class=start["causal_class"])
     loader: ModelLoader
     if start["model"] is None:

@@ -5,9 +5,11 @@ from itertools import groupby
 
 from transformers import PreTrainedTokenizerBase
 
+from tetherlm.chat.format import ChatFormat
 from tetherlm.jobs.sft.examples import ExampleLoader
 from tetherlm.jobs.sft.step import SftJob
 from tetherlm.memory.plan import EPISODE_BYTES, GIVEN_TOKEN_BYTES, Workload
+from tetherlm.models.io.source import ModelSource
 from tetherlm.ops.episode import Episode
 from tetherlm.progress import Callback, Progress
 from tetherlm.runs.result import DryRun, RunResult
@@ -15,7 +17,7 @@ from tetherlm.settings import SftSettings
 from tetherlm.trainer.loading import ModelSpec
 from tetherlm.trainer.resolve_model import model_source
 from tetherlm.training.loop import train
-from tetherlm.training.run import dry_run, open_run
+from tetherlm.training.run import Run, dry_run, open_run
 from tetherlm.training.schedule import Schedule
 
 
@@ -50,7 +52,8 @@ def train_sft(
             samples=False,
             data_bytes=size * (EPISODE_BYTES + longest * GIVEN_TOKEN_BYTES),
         )
-        trainer = run.open_trainer(ModelSpec(source, chat, run.world, workload, longest))
+        tokens = _untrained_end_tokens(run, source, chat) if settings.lora_r else []
+        trainer = run.open_trainer(ModelSpec(source, chat, run.world, workload, longest, lora_tokens=tokens))
         if settings.dry_run:
             first = next(iter(examples.rows))
             marked = "\n\n".join(
@@ -62,6 +65,20 @@ def train_sft(
         eval_steps = (settings.eval_steps or schedule.total_steps) if held_out else None
         job = SftJob(trainer, schedule, eval_steps, examples, held_out, settings.batch_size, settings.seed)
         return train(run, job, callback)
+
+
+def _untrained_end_tokens(run: Run, source: ModelSource, chat: ChatFormat) -> list[int]:
+    """The template's end tokens that the model does not list. A base model has never learned to write them.
+
+    An adapter on the layers alone cannot teach that, since their rows are like those of every unused token.
+    """
+    listed = source.loader.generation_config.eos_token_id
+    listed = source.end_ids() if listed is None else [listed] if isinstance(listed, int) else listed
+    tokens = [token for token in chat.turn_end_ids if token not in listed]
+    if stored := (run.folder.record or {}).get("identity"):
+        tokens = stored.get("lora_tokens", [])
+    run.identity["lora_tokens"] = tokens
+    return tokens
 
 
 def _marked(episode: Episode, tokenizer: PreTrainedTokenizerBase) -> str:

@@ -14,6 +14,7 @@ from tetherlm.errors import InputError
 from tetherlm.models.forward.hook import Mixer, UnsupportedModel, attention_set_to
 from tetherlm.models.forward.language_model import LanguageModel
 from tetherlm.models.forward.route import Route, StateShapes, reason_of
+from tetherlm.models.forward.trained_tokens import plain_layer
 from tetherlm.models.forward.tree_layout import TreeLayout
 from tetherlm.ngram import NgramModel
 from tetherlm.ops.attention import AttentionOptions
@@ -118,7 +119,7 @@ class _ShapeRecorder(TreeLayout):
 
 @torch.no_grad()
 def _fast_route(model: LanguageModel, longest: int) -> Route:
-    if type(model.head) is not nn.Linear:
+    if type(plain_layer(model.head)) is not nn.Linear:
         raise UnsupportedModel("its output layer is not a plain linear one")
     if short := _longrope_threshold(model.config, longest):
         raise UnsupportedModel(f"it encodes all positions differently once a sequence passes {short} tokens")

@@ -14,6 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tetherlm.models.forward.hook import ForwardPass, Layout
 from tetherlm.models.forward.route import OptimizationFailed, Route
+from tetherlm.models.forward.trained_tokens import plain_layer
 from tetherlm.models.forward.tree_layout import TreeLayout
 from tetherlm.models.io.adapters import without_peft
 from tetherlm.models.io.saving import AuxiliaryFiles
@@ -124,7 +125,8 @@ class LanguageModel:
         """About `tile` logits exist at once, unless it `keeps_logits` for the backward pass."""
         rows, targets, which = self.head_inputs(episodes, checkpointing)
         if self.route.fast:
-            weight, bias, transform = self.head.weight, self.head.bias, self.transform(temperature)
+            weight, bias = self.head.weight, plain_layer(self.head).bias
+            transform = self.transform(temperature)
             scores = head_logprobs(
                 rows, weight, bias, targets, transform, tile, self.route.backend, keeps_logits
             )
@@ -141,7 +143,7 @@ class LanguageModel:
         tree = self.tree_of([episode.branch for episode in episodes])
         pairs = zip(tree.paths, episodes, strict=True)
         nodes = np.concatenate([path[len(one.prompt_ids) - 1 :][one.sampled_indices] for path, one in pairs])
-        vocabulary = len(self.head.weight)
+        vocabulary = plain_layer(self.head).out_features
         distinct, which = np.unique(nodes * vocabulary + targets, return_inverse=True)
         nodes, targets = np.divmod(distinct, vocabulary)
         layout = TreeLayout(tree, self.route.backend, self.device)

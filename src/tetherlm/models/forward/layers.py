@@ -14,13 +14,22 @@ from tetherlm.models.forward.hook import ForwardPass, current_pass
 from tetherlm.models.forward.patches import ForwardPatch
 from tetherlm.models.forward.recurrent import as_mixer, cache_keyword
 from tetherlm.models.forward.route import OptimizationFailed
+from tetherlm.models.forward.trained_tokens import TrainedTokens
 from tetherlm.models.io.adapters import without_peft
 from tetherlm.ops.compiling import compiled
 
 
 @contextmanager
 def our_forwards(model: nn.Module) -> Iterator[None]:
-    kinds: tuple[type[ForwardPatch[Any]], ...] = _Layer, _Recurrent, Linear, Embedding, Norm, GatedMlp
+    kinds: tuple[type[ForwardPatch[Any]], ...] = (
+        _Layer,
+        _Recurrent,
+        Linear,
+        Embedding,
+        Norm,
+        GatedMlp,
+        TrainedTokens,
+    )
     added = []
     for part in model.modules():
         if not isinstance(part.forward, ForwardPatch) and (

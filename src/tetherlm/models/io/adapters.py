@@ -119,7 +119,8 @@ def without_peft(module: PreTrainedModel) -> PreTrainedModel:
 
 def _tied_layers(module: PreTrainedModel) -> set[nn.Module]:
     layers = module.get_input_embeddings(), module.get_output_embeddings()
-    return set(layers) if layers[1] is not None and layers[0].weight is layers[1].weight else set()
+    is_tied = layers[1] is not None and not set(layers[0].parameters()).isdisjoint(layers[1].parameters())
+    return set(layers) if is_tied else set()
 
 
 def _tied_error() -> InputError:
