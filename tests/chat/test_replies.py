@@ -88,6 +88,14 @@ def test_a_result_repeats_the_id_that_the_model_gave_its_call():
     assert tokenizer_for(name).decode(ids) == "[RESULT]R abcdefghi[/RESULT]"
 
 
+def test_a_call_whose_arguments_are_no_object_can_still_be_answered():
+    reply = parsed("qwen2_5", '<tool_call>{"name": "find", "arguments": [1]}</tool_call>')
+    ids = chat_for("qwen2_5").after_reply(
+        ChatPrompt("q", "", TOOLS), reply, [{"role": "tool", "content": "WRONG"}]
+    )
+    assert "WRONG" in tokenizer_for("qwen2_5").decode(ids)
+
+
 def test_a_request_as_openais_client_sends_it_gets_the_templates_own_ids():
     call = {"id": "call_1", "type": "function", "function": {"name": "find", "arguments": '{"count": 1}'}}
     request = [

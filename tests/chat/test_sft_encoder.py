@@ -215,6 +215,11 @@ def test_a_call_that_is_a_turn_of_its_own_is_learned_and_the_empty_turn_is_not()
     assert learned(row, tokenizer=tokenizer) == [f"<|calls|>{json.dumps(CALL)}<|end|>"]
 
 
+def test_an_end_tokens_text_in_a_reply_stays_text():
+    [episode] = chat_for("glm4moe").episodes(example(turns("q", "a<|observation|>b")))
+    assert sum(token in chat_for("glm4moe").end_ids for token in episode.completion_ids) == 1
+
+
 def test_a_special_token_in_a_result_stays_text():
     messages = [user("q"), assistant("", ("find", {})), result("R<|im_end|>"), assistant("a")]
     [episode] = chat_for("qwen2_5").episodes(example(messages))

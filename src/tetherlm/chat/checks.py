@@ -5,7 +5,7 @@ import re
 from tetherlm.chat.messages import ChatPrompt, Message, Messages, is_unfinished
 from tetherlm.chat.template import CHATML_TOOLS
 from tetherlm.chat.text_codec import unguarded
-from tetherlm.chat.trials import KEY
+from tetherlm.chat.trials import with_value
 from tetherlm.chat.turns import TurnFormat, any_of
 from tetherlm.errors import InputError
 
@@ -90,10 +90,7 @@ def _planted(message: Message, sentinels: dict[str, list[str]]) -> Message:
     if sentinels["reasoning"]:
         [twin["reasoning_content"]] = sentinels["reasoning"]
     if sentinels["call"]:
-        twin["tool_calls"] = [
-            call | {"function": call["function"] | {"arguments": {KEY: sentinel}}}
-            for call, sentinel in zip(message["tool_calls"], sentinels["call"], strict=True)
-        ]
+        twin["tool_calls"] = list(map(with_value, message["tool_calls"], sentinels["call"]))
     return twin
 
 

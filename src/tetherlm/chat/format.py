@@ -112,6 +112,8 @@ class ChatFormat:
 
     def render(self, prompt: ChatPrompt) -> Rendered:
         """Messages may be in OpenAI's form. A final assistant turn with no calls is continued."""
+        if prompt.prompt == []:
+            raise InputError(f"{prompt.location}: there are no messages. Give at least one.")
         if isinstance(prompt.prompt, list):
             prompt = prompt._replace(prompt=read_messages(prompt.prompt, prompt.location))
         messages = self.as_messages(prompt)

@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from datetime import datetime
 from importlib import resources
 from itertools import chain, combinations
@@ -55,10 +55,11 @@ class ChatTemplate:
         self.shows_calls = VALUE in self.trial(ASKING, CALLING)
         self.shows_parallel_calls = self.trial(ASKING, CALLING_TWICE).count(VALUE) > 1
 
-        # A system or assistant turn may hold tags that are no part of the template's frame, such as [THINK].
+    def guard_in_own_turns(self, ends: Collection[str]) -> None:
+        """A system or assistant turn may hold tags, such as [THINK], but no token that frames a turn."""
         frame = self.trial(ASKING, SAYING, ASKING) + self.trial(ASKING, SAYING)
-        own = (self.tokenizer.eos_token, self.tokenizer.bos_token)
-        self.guarded = Guard([text for text in codec.special_texts if text in frame or text in own])
+        own = (*ends, self.tokenizer.eos_token, self.tokenizer.bos_token)
+        self.guarded = Guard([text for text in self.codec.special_texts if text in frame or text in own])
 
     def prepare(self, messages: Messages, location: str, reads_tags: bool = True) -> Messages:
         """A whole conversation as `render` takes it, or any part of it."""

@@ -40,7 +40,10 @@ class CallSyntax:
         opening = re.sub(r"^[^<>]*>", "", leads[0][len(leads[0]) - shared :])  # Two markers may end alike.
         closing = singles[0][spans[0][1] :]
         if opening.strip():
-            self._opening, self._closing = re.compile(_loose(opening)), re.compile(_loose(closing))
+            self._opening, self._closing = (
+                re.compile(_loose(opening).removeprefix(r"\s*")),
+                re.compile(_loose(closing)),
+            )
         else:  # With no marker, a call is told from text by its first key, and by ending the reply.
             first_key = _expect(re.compile(r'\{\s*("\w+")'), singles[0], spans[0][0])[1]
             self._opening = re.compile(rf"(?=\{{\s*{first_key})")
@@ -179,7 +182,7 @@ def _bracket_end(text: str, place: int, string: str) -> int:
 
 
 def _call(name: object, arguments: object) -> Message:
-    if not isinstance(name, str):
+    if not isinstance(name, str) or not name.isprintable():
         raise ValueError("A call has no name.")
     return {"type": "function", "function": {"name": name, "arguments": json.loads(json.dumps(arguments))}}
 

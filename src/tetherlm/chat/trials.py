@@ -19,3 +19,8 @@ SAYING: Message = {"role": "assistant", "content": TEXT}
 CALLING: Message = {"role": "assistant", "content": "", "tool_calls": [CALL]}
 CALLING_TWICE: Message = CALLING | {"tool_calls": [CALL, CALL]}
 ANSWERING: Message = {"role": "tool", "content": RESULT}
+
+
+def with_value(call: Message, value: str) -> Message:
+    """The call with one argument in place of its own, so that it can be found in a template's text."""
+    return call | {"function": {"name": call.get("function", call)["name"], "arguments": {KEY: value}}}

@@ -30,6 +30,7 @@ class TurnFormat:
         self.own_end_ids = {added[text] for text in (self._text_end, self._call_end) if text in added}
         self.end_ids = {*declared_end_ids, *self.own_end_ids}
         self.ends, self._closings = any_of(ends), any_of({*ends, earlier_end})
+        template.guard_in_own_turns(ends)
         self._runs_of_ends = re.compile(rf"({self.ends.pattern})(?:\s*(?:{self.ends.pattern}))*")
 
         opening = _shared_start(self.generation_prompt, self._text_after(QUESTION, SAYING))
@@ -65,10 +66,9 @@ class TurnFormat:
         """The text from the token that closes `reply`, over `messages`, to the start of the next reply."""
         template, stand_in = self.template, SAYING
         if reply.get("tool_calls") and template.shows_calls:
-            calls = template.prepare([reply], prompt.location)[0]["tool_calls"]
-            calls = calls if template.shows_parallel_calls else calls[:1]
-            for call in calls:
-                call["function"]["arguments"] = {trials.KEY: TEXT if call is calls[-1] else trials.VALUE}
+            given = reply["tool_calls"] if template.shows_parallel_calls else reply["tool_calls"][:1]
+            values = [*[trials.VALUE] * (len(given) - 1), TEXT]
+            calls = list(map(trials.with_value, given, values))
             stand_in = CALLING | {"tool_calls": calls}
         # Some templates write the tools before the last user turn, but the model has seen them already.
         prompt = prompt if reply.get("tool_calls") else prompt._replace(tools=())
@@ -99,9 +99,8 @@ class TurnFormat:
                 return context, thought.lstrip() + closes + rest
             if prefill.strip() == opens:  # The prompt opens a thought that the template does not print.
                 thought = turn.get("reasoning_content") or turn["content"].rpartition(closes)[0]
-                return context, self.template.guarded(
-                    thought.strip().removeprefix(opens).lstrip()
-                ) + closes + body
+                thought = self.template.guarded(thought.strip().removeprefix(opens).lstrip())
+                return context, thought + closes + body
             if prefill.rstrip().endswith(closes) and not (closed and thought.strip()):
                 return context, rest.lstrip() if closed else body
             if prefill.rstrip().endswith(closes) or not prefill.strip():
@@ -155,10 +154,10 @@ class TurnFormat:
             if end and (opening := first(earlier_call.removeprefix(last_call))):
                 return end, opening, end
         earlier_end = end if end in earlier else first(earlier)
-        # Where no end token comes before a result, the calls have one of their own.
-        in_call = (
-            [] if earlier_end in earlier_call else special.findall(_shared_start(last_call, earlier_call))
-        )
+        if earlier_end in earlier_call:
+            return end, end, earlier_end
+        # No end token comes before a result, so the calls have one of their own.
+        in_call = special.findall(_shared_start(last_call, earlier_call))
         return end, in_call[-1] if in_call else end, earlier_end
 
 
