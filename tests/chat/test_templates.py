@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from itertools import compress, count
 
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.chat.oracle import judge_sft, judge_tools, learned_turns, shows_tools, stock, words
@@ -128,7 +128,6 @@ def conversations(draw):
     return messages
 
 
-@settings(max_examples=80)
 @given(st.sampled_from(ALL), conversations())
 def test_any_conversation_is_learned_in_its_own_contexts_or_cannot_be_shown(name, messages):
     # That template garbles a conversation's second turn of calls.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tetherlm.models.forward.hook import UnsupportedModel
+from tetherlm.models.forward.hook import ForwardPass, UnsupportedModel
 from tetherlm.models.forward.language_model import LanguageModel
 from tetherlm.models.forward.llama_layers import llama_layers
 from tetherlm.ops.decode_attention import DecodeRows
@@ -27,7 +27,8 @@ def decode_step(
     if not (layers and fused and "decode_attention" in model.route.kernels):
         return model.hidden(tokens, positions, DecodeLayout(model, cache, rows))
     decoder = model.stock.get_decoder()
-    hidden = decoder.embed_tokens(tokens)
+    with ForwardPass(None).running():  # An adapter may train some of the embedding's rows.
+        hidden = decoder.embed_tokens(tokens)
     cosines, sines = decoder.rotary_emb(hidden, positions[None])
     return decoder.norm(fused(hidden, cosines[0], sines[0], layers, cache.layers, rows))
 

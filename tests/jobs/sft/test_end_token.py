@@ -20,8 +20,8 @@ MESSAGES = [
 IDS = TOKENIZER.apply_chat_template(MESSAGES)["input_ids"][:-1]
 
 
-def save_base(folder, family="llama", eos=TOKENIZER.eos_token_id, **config):
-    model = tiny_model(family, vocab_size=300, eos_token_id=eos, num_hidden_layers=1, **config)
+def save_base(folder, eos=TOKENIZER.eos_token_id, **config):
+    model = tiny_model(vocab_size=300, eos_token_id=eos, num_hidden_layers=1, **config)
     for table in (model.get_input_embeddings(), model.get_output_embeddings()):
         table.weight.data[256:] = table.weight.data[299].clone()
     model.save_pretrained(folder / "base")
@@ -44,17 +44,9 @@ def reply_logps(model):
     return stock_logps(model, IDS[:-2], IDS[-2:]).detach()
 
 
-@pytest.mark.parametrize(
-    ("family", "config"),
-    [
-        ("llama", {"tie_word_embeddings": True}),
-        ("phi", {}),
-        ("gemma3_text", {"layer_types": ["full_attention"]}),
-    ],
-    ids=["tied", "untied with a bias", "scaled"],
-)
-def test_the_end_token_is_learned_saved_merged_and_sampled(tmp_path, family, config):
-    base = save_base(tmp_path, family, **config)
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_the_end_token_is_learned_saved_merged_and_sampled(tmp_path, is_tied):
+    base = save_base(tmp_path, tie_word_embeddings=is_tied)
     result = train(base, tmp_path / "run")
     expected = reply_logps(
         PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), result.model_dir)

@@ -14,7 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tetherlm.models.forward.hook import ForwardPass, Layout
 from tetherlm.models.forward.route import OptimizationFailed, Route
-from tetherlm.models.forward.trained_tokens import plain_layer
+from tetherlm.models.forward.trained_tokens import full_weight, plain_layer
 from tetherlm.models.forward.tree_layout import TreeLayout
 from tetherlm.models.io.adapters import without_peft
 from tetherlm.models.io.saving import AuxiliaryFiles
@@ -125,7 +125,7 @@ class LanguageModel:
         """About `tile` logits exist at once, unless it `keeps_logits` for the backward pass."""
         rows, targets, which = self.head_inputs(episodes, checkpointing)
         if self.route.fast:
-            weight, bias = self.head.weight, plain_layer(self.head).bias
+            weight, bias = full_weight(self.head), plain_layer(self.head).bias
             transform = self.transform(temperature)
             scores = head_logprobs(
                 rows, weight, bias, targets, transform, tile, self.route.backend, keeps_logits
