@@ -141,7 +141,7 @@ def test_a_process_that_dies_ends_the_other_with_an_error(inputs, tmp_path, scri
 def test_a_wrong_launch_is_explained(inputs, tmp_path, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.delenv("RANK", raising=False)
-    with pytest.raises(RunError, match="with torchrun, or unset WORLD_SIZE"):
+    with pytest.raises(RunError, match=r"with torchrun .* or unset WORLD_SIZE"):
         train(inputs, "ngram", tmp_path)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     with pytest.raises(InputError, match="CUDA_VISIBLE_DEVICES"):

@@ -77,7 +77,8 @@ def test_an_adapter_is_saved_for_stock_peft_and_a_save_serves_as_a_model(tiny_fo
 def test_saving_loses_nothing_of_the_users(tmp_path):
     start, other = save_tiny(tmp_path / "start"), tmp_path / "other"
     other.mkdir()
-    (other / "thesis.txt").write_text("mine")
+    for name in ("thesis.txt", "config.json", "checkpoint.json"):
+        (other / name).write_text("mine")
     with Trainer(start, **ADAM) as trainer:
         for save in (trainer.save, trainer.save_model):
             for folder in (start, other, other / "thesis.txt"):
@@ -87,6 +88,8 @@ def test_saving_loses_nothing_of_the_users(tmp_path):
             (folder / "notes.txt").write_text("mine")
             save(folder)
             assert (folder / "notes.txt").read_text() == (other / "thesis.txt").read_text() == "mine"
+    with Trainer(start, lora_r=2, **ADAM) as trainer, pytest.raises(TetherError, match="than an adapter"):
+        trainer.save_model(tmp_path / "save_model")
 
 
 def test_loading_refuses_what_would_not_go_on_as_it_was(tmp_path):

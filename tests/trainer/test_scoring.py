@@ -68,7 +68,7 @@ def test_log_probs_and_gradients_equal_the_stock_forward(family, drawn, plan, no
         assert (optimizer.gradient - theirs).norm() < 1e-4 * max(1, theirs.norm())
     assert totals.loss == pytest.approx(sum(losses).item(), abs=1e-3)
     with mock.patch.object(model, "hidden", wraps=model.hidden) as hidden:
-        scored = Scorer(model, None, groups, 0.8, plan).logprobs(model)
+        scored = Scorer(model, None, groups, 0.8, plan).logprobs()
     for index, group in enumerate(expected):
         assert_close(seen[index], torch.cat(group))
         assert_close(torch.cat(scored[index]), torch.cat(group))

@@ -1,13 +1,16 @@
 """`tetherlm.Trainer` as a user's loop calls it, against stock transformers with torch's AdamW."""
 
+import gc
 import math
 import os
 import re
 import runpy
+import weakref
 from dataclasses import FrozenInstanceError, replace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -72,7 +75,11 @@ def test_a_group_gets_a_second_pass_only_if_it_is_too_large_for_one(monkeypatch)
 
 def _on_own_groups(folder, output, shard):
     rank = int(os.environ["RANK"])
+    with pytest.raises(TetherError, match="differ in: seed"):
+        Trainer(folder, seed=rank, lora_r=2, **ADAM)
     with Trainer(folder, shard=shard, **ADAM) as trainer:
+        with pytest.raises(TetherError, match="a loss cannot call the trainer"):
+            trainer.forward_backward(GROUPS[:rank], lambda *_: trainer.logprobs(GROUPS))
         with pytest.raises(Exception, match="division by zero"):
             trainer.forward_backward(
                 GROUPS, lambda index, logprobs: coupled(index, logprobs) * (1 / (1 - rank))
@@ -161,6 +168,15 @@ def test_misuse_is_explained_and_changes_nothing():
             (lambda: trainer.sample(["a"]), "lower max_completion_length"),
             (lambda: trainer.sample([[4.5]], max_completion_length=2), "token ids"),
             (lambda: trainer.decode(GROUPS[0]), "one episode"),
+            (lambda: trainer.sample(pd.DataFrame({"prompt": ["a"]})), "a list of prompts"),
+            (lambda: trainer.sample(["\ud83d"]), "half of a character"),
+            (
+                lambda: trainer.encode([{"prompt": "a", "completion": "b", "label": n} for n in (1, 0)]),
+                "label",
+            ),
+            (lambda: trainer.forward_backward(GROUPS, coupled, no_grad=[False, True]), "indices"),
+            (lambda: trainer.forward_backward(GROUPS, coupled, no_grad=[3]), "indices"),
+            (lambda: trainer_of(ours), "Another trainer"),
         ]:
             with pytest.raises(TetherError, match=message):
                 call()
@@ -183,6 +199,42 @@ def test_an_episode_too_long_for_the_budget_is_refused_with_what_it_needs(monkey
             trainer.forward_backward(long, coupled)
         assert trainer.planner.plan == plan
         assert in_one_call(trainer) == pytest.approx(stock_steps(tiny_model(), 1)[0][0], rel=1e-4)
+
+
+def test_what_the_caller_does_around_the_calls_changes_nothing():
+    ours, theirs = tiny_model(), tiny_model()
+    with torch.no_grad(), trainer_of(ours) as trainer:
+        with torch.enable_grad():
+            ours.zero_grad()
+            ours(torch.tensor([[4]])).logits.sum().backward()
+        with torch.inference_mode(), torch.autocast("cpu"):
+            assert len(trainer.sample(["a"], num_generations=2.0, max_completion_length=np.int64(2))[0]) == 2
+            trainer.forward_backward(GROUPS, coupled, temperature=np.float32(1))
+            trainer.optim_step(torch.tensor(0.01))
+    stock_steps(theirs, 1)
+    assert_same_model(ours, theirs)
+
+
+def test_closing_frees_the_weights(tiny_folder):
+    with Trainer(tiny_folder, **ADAM) as trainer:
+        in_one_call(trainer)
+        held = [
+            weakref.ref(one)
+            for one in (trainer.model.head.weight, trainer.reference.head.weight, trainer.optimizer.gradient)
+        ]
+    gc.collect()
+    assert [one() for one in held] == [None] * 3
+    assert trainer.decode(GROUPS[2][0]) == "gh"
+
+
+def test_a_max_length_is_kept_and_lets_a_longrope_model_take_the_fast_path():
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0] * 4, "rope_theta": 1e4}
+    for max_length, is_fast in ((None, False), (64, True)):
+        model = tiny_model("phi3", original_max_position_embeddings=64, rope_parameters=dict(rope))
+        with trainer_of(model, max_length=max_length) as trainer:
+            assert trainer.model.route.fast == is_fast
+    with trainer_of(model, max_length=64) as trainer, pytest.raises(TetherError, match="takes 64"):
+        trainer.logprobs([[Episode([4], [5] * 70)]])
 
 
 def test_an_episode_is_immutable_and_is_made_from_any_sequences():

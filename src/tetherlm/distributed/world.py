@@ -23,6 +23,7 @@ S = TypeVar("S", bound=Sequence[Any])
 # used only just after all have met.
 _TIMEOUTS = {"gloo": timedelta(hours=2), "nccl": timedelta(minutes=10)}
 _PIECE = 2**24
+_SAME_DATA = "Give each the same settings, model and whole data set; tetherlm shares out the work."
 
 
 class _Outcome(NamedTuple):
@@ -60,6 +61,8 @@ class World:
 
     def gather(self, work: Callable[[], T], *, interruptible: bool = True) -> list[T]:
         """Every process's result of `work`, by rank. If it fails or is interrupted in one, it is in all."""
+        if World.is_working and self.size > 1:
+            raise InputError("Under torchrun, a loss cannot call the trainer. Make that call beforehand.")
         error: BaseException | None = None
         self._took_turn = False
         was_working, World.is_working = World.is_working, True
@@ -91,15 +94,12 @@ class World:
         """Does `work`, such as a write, so that a failure stops every process. A signal waits for it."""
         self.gather(lambda: work() and None, interruptible=False)
 
-    def require_same(self, identity: Mapping[str, object]) -> None:
+    def require_same(self, identity: Mapping[str, object], fix: str = _SAME_DATA) -> None:
         """A script can give each process its own data, or a model with its own random weights."""
         first, *others = self.gather(lambda: identity)
         if differing := [name for name in first if any(other.get(name) != first[name] for other in others)]:
             names = ", ".join(name.removesuffix("_fingerprint") for name in differing)
-            raise InputError(
-                f"The processes of this job differ in: {names}. Give each the same settings, model and whole "
-                "data set; tetherlm shares out the work."
-            )
+            raise InputError(f"The processes of this job differ in: {names}. {fix}")
 
     def add_pass(self, idle: Callable[[], None]) -> int:
         """Adds a kind of sharded pass, which all processes make together. `idle` makes an empty one."""
@@ -182,7 +182,7 @@ def join_world(device_name: str) -> Iterator[World]:
         except (RuntimeError, ValueError) as error:
             raise RunError(
                 f"Could not join the other processes of this job ({first_line(error)}). Start them all with "
-                "torchrun, or unset WORLD_SIZE to run alone."
+                "torchrun and make this call in each, or unset WORLD_SIZE to run alone."
             ) from error
         yield World(device, *groups)
 

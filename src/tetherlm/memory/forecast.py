@@ -94,7 +94,9 @@ def refusal(usable: int, by_budget: bool, needed: int, fixes: list[str]) -> Inpu
 
 def fixes_for(trains_all: bool, workload: Workload, machine: Machine) -> list[str]:
     fixes = ["train an adapter (--lora-r 16)"] * trains_all
-    fixes += ["keep no reference (--beta 0)"] * (trains_all and workload.keeps_reference)
+    fixes += ["keep no reference (--beta 0, or for a Trainer reference=False)"] * (
+        trains_all and workload.keeps_reference
+    )
     if machine.shards:
         return [*fixes, "use more processes (but each must hold one whole model, to check it and to sample)"]
     return fixes + ["divide the model among the processes (--shard)"] * (trains_all and machine.processes > 1)

@@ -28,7 +28,7 @@ MANIFEST = "checkpoint.json"
 START, SIDE_FILES = "start.json", "side-files"
 FORMAT_VERSION = 3
 # When a checkpoint is written again, these go with the old one. Files that a user has put there stay.
-_OURS = re.compile(r"(state|shard|gradient)-.*\.safetensors|side-files|start|reference")
+_OURS = re.compile(r"(state|shard|gradient)-.*\.safetensors|side-files|copy-of-(model|reference)")
 # The second form is whole too: it is left by a kill while a step is saved for the second time.
 _WHOLE_NAME = re.compile(r"step-(\d+)|\.step-(\d+)\.replaced")
 
@@ -120,6 +120,13 @@ def verified(path: Path) -> Checkpoint:
         return _load(_read_manifest(path / MANIFEST)["step"], path)
     except _DamagedError as problem:
         raise InputError(f"The checkpoint {path} is damaged: {problem}. Use another.") from None
+
+
+def state_of(path: Path) -> dict[str, Any]:
+    """Of the checkpoint in this folder, whose other files are not verified. It is empty if there is none."""
+    with suppress(_DamagedError, OSError):
+        return _read_manifest(path / MANIFEST)["state"]
+    return {}
 
 
 def read_start(path: Path) -> tuple[dict[str, Any], Path | None]:

@@ -49,6 +49,9 @@ class TrainerSettings(TrainingOptions, ChatOptions):
     reference: types.ReferenceOrFalse = option(
         None, "The reference model. By default, the starting model. False keeps none."
     )
+    max_length: int | None = option(
+        None, "The most tokens in an episode. By default, the model's limit.", ge=2
+    )
 
 
 class CheckpointOptions(Settings):

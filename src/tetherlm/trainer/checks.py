@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from typing import SupportsFloat
 
 from tetherlm.chat.format import ChatFormat
 from tetherlm.chat.messages import ChatPrompt
@@ -9,11 +10,12 @@ from tetherlm.errors import InputError
 from tetherlm.models.io.source import ModelSource
 from tetherlm.ops.episode import Episode, token_ids
 from tetherlm.ops.tree import Ids
+from tetherlm.readers.records import json_value
 from tetherlm.text import excerpt
 
 
 def check_number(name: str, value: float, least: float = 0) -> None:
-    if not (isinstance(value, int | float) and least <= value < math.inf):
+    if not (isinstance(value, SupportsFloat) and least <= float(value) < math.inf):
         raise InputError(f"{name} is {excerpt(value)}. Give a finite number, of at least {least}.")
 
 
@@ -51,7 +53,7 @@ def encoded_prompts(
         if not isinstance(prompt, str):
             prompt = _items(prompt, subject, "text, a list of messages, or token ids")
         if isinstance(prompt, str) or (prompt and all(isinstance(one, dict) for one in prompt)):
-            ids = tuple(chat.encode([ChatPrompt(prompt, subject)])[0])
+            ids = tuple(chat.encode([ChatPrompt(json_value(prompt, subject), subject)])[0])
         else:
             ids = token_ids(prompt, f"The ids in {subject}")
         _check_ids(subject, ids, (), source)
@@ -78,6 +80,11 @@ def _check_ids(subject: str, prompt: Ids, completion: Ids, source: ModelSource) 
 
 
 def _items(values: object, name: str, wanted: str) -> list:
-    if not isinstance(values, Iterable) or isinstance(values, str | bytes | Mapping):
+    # Iterating over a data frame gives its columns' names.
+    if (
+        not isinstance(values, Iterable)
+        or isinstance(values, str | bytes | Mapping)
+        or hasattr(values, "columns")
+    ):
         raise InputError(f"{name} is {excerpt(values)}. Give {wanted}.")
     return values.tolist() if hasattr(values, "tolist") else list(values)

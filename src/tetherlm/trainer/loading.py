@@ -23,6 +23,7 @@ from tetherlm.models.io.loaders import InMemory, LoadOptions, RandomInit
 from tetherlm.models.io.loading import load_for_training, load_for_use
 from tetherlm.models.io.source import ModelSource
 from tetherlm.ngram import NgramModel
+from tetherlm.ops.autograd import GRADIENT_BUFFER
 from tetherlm.ops.backend import Backend
 from tetherlm.ops.linear import HAS_BFLOAT16
 from tetherlm.ops.native.backend import CPU
@@ -93,6 +94,9 @@ def load_trainable(stack: ExitStack, spec: ModelSpec, options: TrainingOptions) 
         log.info("--shard divides the model among the processes that torchrun starts, and there is only one.")
     if shards and isinstance(source.loader, InMemory):
         log.info("With shard, the loaded model is left as it is. The tuned one is what gets saved.")
+    given = source.loader.module.parameters() if isinstance(source.loader, InMemory) else ()
+    if any(hasattr(weight, GRADIENT_BUFFER) for weight in given):
+        raise InputError("Another trainer is training this model. Call its close(), or load the model again.")
     if shards:
         stack.enter_context(returning_freed_memory())
     if options.load_in_4bit and not (options.lora_r or source.is_adapter):

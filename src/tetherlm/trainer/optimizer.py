@@ -71,8 +71,7 @@ class Optimizer:
     def attach_gradient(self) -> None:
         """Before each use, since a user's model.zero_grad() cuts the weights off from the buffer."""
         for master, part in zip(self.masters.values(), self._parts, strict=True):
-            if master.grad is None:
-                master.grad = part.view_as(master)
+            master.grad = part.view_as(master)
 
     def clip_gradient(self) -> float:
         """Sums the gradient over the processes and clips it. Returns its norm before clipping."""

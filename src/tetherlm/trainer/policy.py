@@ -1,9 +1,8 @@
 """The forward-only half of a trainer: a model that samples and scores, within a memory budget."""
 
-import os
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import Self
@@ -73,25 +72,24 @@ class Policy:
             temperature: The softmax's temperature. 0 is greedy.
             stop_strings: The token that completes one of these ends the completion.
         """
-        self._require_open()
 
-        def sample() -> list[Generation]:
+        def sample() -> list[list[Episode]]:
             sizes = {"num_generations": num_generations, "max_completion_length": max_completion_length}
-            parsed = SampleSettings.parse(sizes | {"temperature": temperature, "stop_strings": stop_strings})
-            stops = StopStrings(tuple(parsed.stop_strings), self.chat.codec) if parsed.stop_strings else None
-            params = SamplingParams(max_completion_length, self.chat.end_ids, temperature, stops=stops)
-            encoded = encoded_prompts(prompts, self.chat, self.spec.source, max_completion_length)
-            repeated = [ids for ids in encoded for _ in range(num_generations)]
+            asked = SampleSettings.parse(sizes | {"temperature": temperature, "stop_strings": stop_strings})
+            size, length = asked.num_generations, asked.max_completion_length
+            stops = StopStrings(tuple(asked.stop_strings), self.chat.codec) if asked.stop_strings else None
+            params = SamplingParams(length, self.chat.end_ids, asked.temperature, stops=stops)
+            encoded = encoded_prompts(prompts, self.chat, self.spec.source, length)
+            repeated = [ids for ids in encoded for _ in range(size)]
             call = self._seed, "sample", self.sample_calls, self.world.rank
             keys = [sample_key(*call, number) for number in range(len(repeated))]
-            return self.complete(repeated, keys, num_generations, params)
+            episodes = [generation.episode for generation in self.complete(repeated, keys, size, params)]
+            return [episodes[start : start + size] for start in range(0, len(episodes), size)]
 
-        with self.sampling():
-            episodes = [generation.episode for generation in self.world.own(sample)]
+        with self._user_call(), self.sampling():
+            groups = self.world.own(sample)
         self.sample_calls += 1
-        return [
-            episodes[start : start + num_generations] for start in range(0, len(episodes), num_generations)
-        ]
+        return groups
 
     def encode(self, examples: Iterable[object]) -> list[list[Episode]]:
         """A group for each example, with its mask on what `sft` would learn.
@@ -100,13 +98,15 @@ class Policy:
             examples: Rows in any layout that `sft` reads, such as `{"messages": [...]}` or
                 `{"prompt": ..., "completion": ...}`.
         """
-        rows = examples if isinstance(examples, str | os.PathLike | dict) else list(examples)
-        if not rows:
+        rows = list(examples) if isinstance(examples, Iterator) else examples
+        if isinstance(rows, list | tuple) and not rows:
             return []
         loaded = load_prompts(
             rows, ColumnOptions(), accept=lambda some: [True] * len(some), columns=ExampleColumns
         )
         with closing(loaded):
+            if isinstance(rows, Sized) and not isinstance(rows, str) and len(loaded) < len(rows):
+                raise InputError("Some examples have a false label, so they have no group. Leave those out.")
             return [self.chat.episodes(example) or [] for example in loaded]
 
     def decode(self, episode: Episode) -> str:
@@ -129,21 +129,23 @@ class Policy:
             reference: Score with the reference model, not with the one that is trained.
             temperature: The softmax's temperature. Give the one that the episodes were sampled at.
         """
-        self._require_open()
-        model = self.reference if reference else self.model
-        if model is None:
-            raise InputError("This trainer keeps no reference model. Make it without reference=False.")
 
         def score(plan: Plan) -> list[list[Tensor]]:
-            return Scorer(self.model, self.reference, groups, temperature, plan).logprobs(model)
+            return Scorer(self.model, self.reference, groups, temperature, plan).logprobs(reference)
 
-        groups = self._planned(groups, (reference and self.spec.reference) or self.spec.source, temperature)
-        return self.world.own(lambda: self.planner.within("update", score))
+        with self._user_call():
+            if reference and self.reference is None:
+                raise InputError("This trainer keeps no reference model. Make it without reference=False.")
+            source = (self.spec.reference if reference else None) or self.spec.source
+            groups = self._planned(groups, source, temperature)
+            return self.world.own(lambda: self.planner.within("update", score))
 
     def close(self) -> None:
-        """Ends the use of the model. One that you loaded yourself is then a stock model again."""
-        self._is_closed = True
+        """Frees the memory. A model that you loaded yourself is then a stock model again."""
         self._stack.close()
+        kept = {name: vars(self)[name] for name in ("chat", "tokenizer", "_stack")}
+        vars(self).clear()
+        vars(self).update(kept)
 
     @contextmanager
     def sampling(self) -> Iterator[None]:
@@ -210,11 +212,16 @@ class Policy:
 
     def _open(self, spec: ModelSpec, options: ModelOptions, stack: ExitStack) -> None:
         self.spec, self.world, self.chat, self.tokenizer = spec, spec.world, spec.chat, spec.source.tokenizer
-        self._stack, self._is_closed, self._seed = stack, False, options.seed
+        self._stack, self._seed = stack, options.seed
         self.sample_calls = 0
         self.reference: LanguageModel | None = None
-        try:
+        with self._closed_on_failure():
             self._load(options)
+
+    @contextmanager
+    def _closed_on_failure(self) -> Iterator[None]:
+        try:
+            yield
         except BaseException:
             self.close()
             raise
@@ -280,14 +287,17 @@ class Policy:
         planned = self.planner.workload
         if self.spec.open_ended:
             self.planner.cover(needed._replace(keeps_reference=planned.keeps_reference))
-        elif (
-            planned.samples
-        ):  # A job knows its sizes beforehand, but for the prompts that an environment makes.
+        elif planned.samples:
+            # A job knows its sizes beforehand, but for the prompts that an environment makes.
             self.planner.cover(planned._replace(prompt_length=needed.prompt_length))
 
-    def _require_open(self) -> None:
-        if self._is_closed:
+    @contextmanager
+    def _user_call(self) -> Iterator[None]:
+        """The precision, and where gradients are needed, are ours to set, whatever the caller has set."""
+        if not hasattr(self, "model"):
             raise InputError("This trainer is closed. Use it inside its `with` block, or make a new one.")
+        with torch.inference_mode(False), torch.autocast(self.world.device.type, enabled=False):
+            yield
 
 
 def _shared_length(prompts: Sequence[Ids]) -> int:

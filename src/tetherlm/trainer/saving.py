@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Mapping
 from datetime import datetime
 from functools import partial
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 # Fills the folder that it is given. Every process makes one, and the first calls its own.
 Writer = Callable[[Path], None]
 # The folders of a saved trainer for models that the caller had loaded, which no name would find again.
-_COPIES = {"model": "start", "reference": "reference"}
+_COPIES = {"model": "copy-of-model", "reference": "copy-of-reference"}
 _GRADIENT = "gradient-00001.safetensors"
 
 
@@ -65,13 +66,21 @@ def checkpoint_writer(trainer: "Trainer", side: AuxiliaryFiles, staging: Path) -
 
 
 def save_stock_model(trainer: "Trainer", folder: str | os.PathLike[str]) -> None:
-    path = _replaceable(trainer, folder, "a model", lambda path: any(path.glob("*config.json")))
+    # Loaders prefer an adapter to a model, so neither may be left beside the other.
+    kind, prefix = (
+        ("a model", "model") if trainer.model.module is trainer.model.stock else ("an adapter", "adapter")
+    )
+
+    def holds_one(path: Path) -> bool:
+        return {re.split("[-_.]", file.name)[0] for file in path.glob("*model*.safetensors")} == {prefix}
+
+    path = _replaceable(trainer, folder, kind, holds_one)
     _write(trainer, path, partial(model_folders.save, path, model_writer(trainer, side_files(trainer))))
 
 
 def save_trainer(trainer: "Trainer", folder: str | os.PathLike[str]) -> None:
     path = _replaceable(
-        trainer, folder, "a saved trainer", lambda path: (path / checkpoints.MANIFEST).is_file()
+        trainer, folder, "a saved trainer", lambda path: "trainer" in checkpoints.state_of(path)
     )
     world, optimizer, spec = trainer.world, trainer.optimizer, trainer.spec
     if optimizer.steps is None:

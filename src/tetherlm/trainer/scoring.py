@@ -46,8 +46,8 @@ class Scorer:
         temperature: float,
         plan: Plan,
     ) -> None:
-        self._policy, self._batcher = policy, least_sharing(policy, reference)
-        self._temperature, self._plan = temperature, plan
+        self._policy, self._reference, self._batcher = policy, reference, least_sharing(policy, reference)
+        self._temperature, self._plan = float(temperature), plan
         self._episodes = [episode for group in groups for episode in group]
         ends = accumulate(map(len, groups))
         self._members = [range(end - len(group), end) for group, end in zip(groups, ends, strict=True)]
@@ -58,7 +58,8 @@ class Scorer:
         self._computed_tokens = 0
 
     @torch.no_grad()
-    def logprobs(self, model: LanguageModel) -> list[list[Tensor]]:
+    def logprobs(self, of_reference: bool = False) -> list[list[Tensor]]:
+        model = (self._reference if of_reference else None) or self._policy
         found: _LogProbs = {}
         for batch in self._batches(range(len(self._members))):
             found |= self._score(model, batch)[0]
@@ -67,6 +68,8 @@ class Scorer:
     def backward(self, loss: Loss, no_grad: Collection[int]) -> Totals:
         """Calls `loss` on every group, and adds its gradient for all but those in `no_grad`."""
         every = range(len(self._members))
+        if any(isinstance(index, bool) or index not in every for index in no_grad):
+            raise InputError(f"no_grad is {excerpt(no_grad)}. Give indices of groups, below {len(every)}.")
         with torch.no_grad():
             self._sum_of(loss, self._first_pass(self._batches(index for index in every if index in no_grad)))
         batches = self._batches(index for index in every if index not in no_grad)

@@ -33,6 +33,8 @@ if TYPE_CHECKING:  # FSDP2 is slow to import.
 
 # A trainer is refused at once if it cannot train an episode with a prompt and a completion this long.
 _FIRST_LENGTH = 32
+# Between the processes of one trainer. Models are compared by their content.
+_MAY_DIFFER = ("model", "reference", "chat_template_path", "device", "memory")
 
 
 class Trainer(Policy):
@@ -68,11 +70,8 @@ class Trainer(Policy):
         saved = saving.SavedTrainer(folder, options)
         trainer = cls.__new__(cls)
         trainer._open_for_user(saved.settings, saved.tokenizer, saved.started)
-        try:
+        with trainer._closed_on_failure():
             saved.restore(trainer)
-        except BaseException:
-            trainer.close()
-            raise
         return trainer
 
     def forward_backward(
@@ -104,9 +103,9 @@ class Trainer(Policy):
                 noting_failure, no_grad
             )
 
-        self._require_open()
-        groups = self._planned(groups, self.spec.source, temperature, accumulates=bool(self.pending))
-        return self.accumulate(backward)
+        with self._user_call():
+            groups = self._planned(groups, self.spec.source, temperature, accumulates=bool(self.pending))
+            return self.accumulate(backward)
 
     def accumulate(self, backward: Callable[[Plan], Totals]) -> float:
         """Runs `backward` in every process, wholly or not at all, and returns the total loss."""
@@ -136,7 +135,7 @@ class Trainer(Policy):
         return math.fsum(one.loss for one in totals)
 
     def optim_step(self, learning_rate: float) -> dict[str, float]:
-        """Clips the gradient, takes one step of AdamW, and clears the gradient.
+        """Clips the gradient, takes one step of AdamW, and clears it. With none, nothing moves.
 
         Returns `grad_norm`, from before clipping, and `learning_rate`. Of the calls of `forward_backward`
         since the last step, it returns their `loss`, their `computed_tokens` (shared prefixes count once),
@@ -145,20 +144,20 @@ class Trainer(Policy):
         Args:
             learning_rate: For this step.
         """
-        self._require_open()
-        check_number("learning_rate", learning_rate)
-        totals, self.pending, norm = self.pending, [], 0.0
-        try:
-            if totals:
-                norm = self.optimizer.clip_gradient()
-                self.optimizer.step(learning_rate)
-        finally:
-            self.optimizer.gradient.zero_()
+        with self._user_call():
+            check_number("learning_rate", learning_rate)
+            totals, self.pending, norm = self.pending, [], 0.0
+            try:
+                if totals:
+                    norm = self.optimizer.clip_gradient()
+                    self.optimizer.step(float(learning_rate))
+            finally:
+                self.optimizer.gradient.zero_()
         loss, computed, entropy, marked = map(sum, zip(Totals(), *totals, strict=True))
         metrics = {
             "loss": loss,
             "grad_norm": norm,
-            "learning_rate": learning_rate,
+            "learning_rate": float(learning_rate),
             "computed_tokens": computed,
         }
         return metrics | ({"entropy": entropy / marked} if marked else {})
@@ -169,23 +168,21 @@ class Trainer(Policy):
         Args:
             folder: A new or empty folder, or one that `save` wrote. It also serves as a model.
         """
-        self._require_open()
-        saving.save_trainer(
-            self,
-            folder,
-        )
+        with self._user_call():
+            saving.save_trainer(self, folder)
 
     def save_model(self, folder: str | os.PathLike[str]) -> None:
         """Writes a stock model, or with LoRA an adapter, with its tokenizer.
 
         Args:
-            folder: A new or empty folder, or one with an earlier model, whose other files stay.
+            folder: A new or empty folder, or one with a model of the same kind. Other files there stay.
         """
-        self._require_open()
-        saving.save_stock_model(self, folder)
+        with self._user_call():
+            saving.save_stock_model(self, folder)
 
     def _open_for_user(self, settings: TrainerSettings, tokenizer: Any, started: datetime) -> None:
         source, trust = model_source(settings, tokenizer), settings.trust_remote_code
+        source.limit = min(filter(None, (source.limit, settings.max_length)), default=None)
         is_named = not isinstance(settings.reference, bool | None)
         reference = reference_source(settings.reference, source, trust, 0) if is_named else None
         copies_start = not is_named and settings.reference is not False
@@ -198,8 +195,13 @@ class Trainer(Policy):
                 source, chat, world, workload, source.limit or sys.maxsize, reference, open_ended=True
             )
             self._open(spec, settings, stack.pop_all())
+        own = {name: one for name, one in settings if name not in _MAY_DIFFER}
+        with self._closed_on_failure():
+            world.require_same(
+                self.identity | own, "Give each the same options and model, also the same seed."
+            )
 
-    @torch.enable_grad()
+    @torch.inference_mode(False)
     def _load(self, options: ModelOptions) -> None:
         assert isinstance(options, TrainingOptions)
         self.options = options
