@@ -2,11 +2,13 @@
 
 An episode has four turns: three calls of an async tool that takes 0.1-1 s at random, and an answer. The model
 has SmolLM2-135M's shape and tokenizer, under Qwen 2.5's chat template. Its weights are set so that it keeps
-to that script, which both trainers then sample for themselves.
+to that script, which both trainers then sample for themselves. The same loop also runs as an agent on the
+`openai` client, through the chat endpoint.
 """
 
 import argparse
 import asyncio
+import json
 import logging
 import random
 import tempfile
@@ -16,7 +18,9 @@ from pathlib import Path
 from statistics import median
 
 import torch
+from openai import AsyncOpenAI
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import get_json_schema
 
 from benchmarks.grpo_step import in_fresh_process
 from benchmarks.step_trainers import peak_bytes, timed_trl_steps
@@ -37,6 +41,17 @@ async def look_up(topic: str) -> str:
     """
     await asyncio.sleep(random.uniform(0.1, 1))
     return f"There are {random.randrange(10**4)} notes on {topic}."
+
+
+async def agent(prompt, base_url, api_key, model):
+    messages, tools = list(prompt), [get_json_schema(look_up)]
+    async with AsyncOpenAI(base_url=base_url, api_key=api_key) as client:
+        for turn in range(CALLS + 1):
+            response = await client.chat.completions.create(model=model, messages=messages, tools=tools)
+            messages.append(message := response.choices[0].message)
+            for call in message.tool_calls if turn < CALLS else ():
+                result = await look_up(**json.loads(call.function.arguments))
+                messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
 
 
 def arbitrary(completion_ids, **_):
@@ -79,25 +94,26 @@ def prompts(steps):
     ]
 
 
-def in_tetherlm(folder, steps):
+def in_tetherlm(folder, steps, through_endpoint):
     import tetherlm
 
     logging.getLogger("tetherlm").setLevel(logging.ERROR)
     rows = []
+    loop = {"agent": agent} if through_endpoint else {"tools": look_up, "max_tool_calling_iterations": CALLS}
     tetherlm.train_grpo(
         model=folder / "model",
         prompts=prompts(steps),
         reward=arbitrary,
-        tools=look_up,
-        max_tool_calling_iterations=CALLS,
-        output_dir=folder / "tetherlm",
+        output_dir=folder / ("agent" if through_endpoint else "tools"),
         prompts_per_step=PROMPTS,
         max_completion_length=LENGTH,
         beta=BETA,
         device="cpu",
         callback=lambda row: rows.append(row) or end_turn(),
+        **loop,
     )
-    assert all(row["turns"] == CALLS + 1 and row["tool_error_share"] == 0 for row in rows)
+    assert all(row["turns"] == CALLS + 1 and not row["tool_error_share"] for row in rows)
+    assert not any(row.get("forked_share") for row in rows)
     return rows, peak_bytes("cpu")
 
 
@@ -122,7 +138,7 @@ def main():
     parser.add_argument("--steps", type=int, default=3, help="timed steps of each trainer")
     parser.add_argument("--trl", type=int, nargs="*", default=[4, 8], help="TRL's micro-batches to try")
     options = parser.parse_args()
-    contenders = {"tetherlm": (in_tetherlm,)} | {
+    contenders = {"tetherlm": (in_tetherlm, False), "tetherlm, through the endpoint": (in_tetherlm, True)} | {
         f"TRL, {count} micro-batches": (in_trl, count) for count in options.trl
     }
     print(
@@ -139,11 +155,10 @@ def main():
         }
         for label, _, ((_, *rows), peak) in in_turns(calls):
             seconds, rollout = (median(row[key] for row in rows) for key in ("seconds", "rollout_seconds"))
-            waiting = (
-                ""
-                if ours
-                else f"{median(row['waiting_seconds'] / row['rollout_seconds'] for row in rows):.0%}"
-            )
+            shares = [
+                row["waiting_seconds"] / row["rollout_seconds"] for row in rows if "waiting_seconds" in row
+            ]
+            waiting = f"{median(shares):.0%}" if shares else ""
             ours = ours or seconds
             print(
                 f"| {label} | {seconds:.1f} | {seconds / ours:.2f} | {rollout:.1f} | {waiting} "

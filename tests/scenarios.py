@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 import tetherlm
 import tetherlm.ngram
+from tests.episodes.own_agents import result_length, summarising
 from tests.tiny import save_tiny, tiny_model, tiny_tokenizer
 from tests.tuning import PROMPTS, digit_share, logged, saved_weights, tune
 
@@ -68,6 +69,12 @@ SCENARIOS = {
     "reuse": _GRPO | {"num_iterations": 2, "target_kl": 0.01, "dtype": "bfloat16"},
     "lora": _GRPO | {"lora_r": 2},
     "agent": _GRPO | _AGENT | {"lora_r": 2, "num_iterations": 2},
+    "own-agent": {
+        "agent": summarising,
+        "reward": result_length,
+        "num_generations": 2,
+        "max_completion_length": 30,
+    },
     "sft": {"examples": EXAMPLES, "eval_examples": EXAMPLES[:2], "batch_size": 3, "weight_decay": 0.1},
     "ngram": {"model": "ngram", "width": 8, "batch_size": 45},
     "llama": {"context": 12, "batch_size": 4, "dtype": "bfloat16", "lr_scheduler_type": "constant"},
@@ -83,7 +90,10 @@ def make_inputs(folder):
 
 
 def train(inputs, scenario, output_dir, **changes):
-    options = {"model": inputs / ("agent-model" if scenario == "agent" else "model"), "max_steps": STEPS}
+    options = {
+        "model": inputs / ("agent-model" if scenario.endswith("agent") else "model"),
+        "max_steps": STEPS,
+    }
     options |= SCENARIOS[scenario] | changes
     if "reward" in options:
         return tune(output_dir=output_dir, **options)

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -26,8 +27,10 @@ from tetherlm.settings import (
     MergeSettings,
     PretrainSettings,
     RunOptions,
+    ServeSettings,
     SftSettings,
 )
+from tetherlm.text import show
 from tetherlm.trainer.runtime import tuned_process
 
 
@@ -109,6 +112,14 @@ def generate(settings: GenerateSettings, tokenizer: Any = None) -> list[dict[str
         from tetherlm.jobs.generate import generate
 
         return generate(settings, tokenizer, progress)
+
+
+def serve(settings: ServeSettings) -> None:
+    """Runs until the process is stopped."""
+    with _running():
+        from tetherlm.jobs.serve import serve
+
+        serve(settings, lambda url: show(f"Serving at {url}. Ctrl-C stops it."), stop=Future())
 
 
 def merge(settings: MergeSettings) -> Path:

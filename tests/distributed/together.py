@@ -16,6 +16,7 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "
 PLAIN = {"grpo": {"reward": digit_share}, "ngram": {}, "llama": {"dtype": "float32"}}
 PLAIN |= {
     "agent": {},
+    "own-agent": {"max_steps": 3},
     "sft": {},
     "reuse": {"reward": digit_share, "dtype": "float32"},
     "lora": {"reward": digit_share},

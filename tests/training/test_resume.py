@@ -30,7 +30,7 @@ def files_of(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("scenario", [name for name in SCENARIOS if name != "agent"])
+@pytest.mark.parametrize("scenario", [name for name in SCENARIOS if not name.endswith("agent")])
 def test_stops_within_an_epoch_at_its_edge_and_at_the_end_change_nothing(
     inputs, unbroken, tmp_path, scenario
 ):

@@ -33,6 +33,11 @@ def _generate(settings: options.GenerateSettings) -> str:
     return ("\n---\n" if any("\n" in text for text in texts) else "\n").join(texts)
 
 
+def _serve(settings: options.ServeSettings) -> str:
+    preflight.serve(settings)
+    return ""
+
+
 def _ingest(settings: options.IngestSettings) -> str:
     with preflight.ingest(settings) as corpus:
         return summaries.of_corpus(corpus)
@@ -53,6 +58,7 @@ COMMANDS = {
         lambda settings: [preflight.evaluate(settings)],
     ),
     "generate": Command(options.GenerateSettings, _generate, preflight.generate),
+    "serve": Command(options.ServeSettings, _serve),
     "report": Command(
         options.ReportSettings, lambda settings: str(write_report(settings.runs, settings.output))
     ),

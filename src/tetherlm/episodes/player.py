@@ -39,6 +39,7 @@ class Played(NamedTuple):
     trajectory: Trajectory
     environment: object = None
     failed: bool = False
+    agent_result: object = None
 
 
 class SkippedGroupError(Exception):

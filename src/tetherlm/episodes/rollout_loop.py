@@ -6,15 +6,17 @@ An episode is a generator. It yields a `Wait`, and the loop resumes it with that
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+from tetherlm.errors import InputError, RunError
 from tetherlm.ops.tree import Ids
 from tetherlm.rollout.generation import Generation
 from tetherlm.rollout.sampler import Rollout
+from tetherlm.rollout.sampling import SamplingParams
 
 T = TypeVar("T")
 
@@ -43,7 +45,7 @@ class _Request(NamedTuple):
 class RolloutLoop:
     """`begin` makes a rollout for the first prompts. `waited` has the idle seconds, by cause.
 
-    Only `post` may be called from another thread.
+    Only `post` and `sample` may be called from another thread.
     """
 
     def __init__(self, begin: Callable[[list[Ids]], Rollout]) -> None:
@@ -56,6 +58,7 @@ class RolloutLoop:
         self._requests: list[_Request] = []
         # For each generation that holds a place, the future of its next stop.
         self._stops: dict[Generation, Future[Generation]] = {}
+        self._replies: set[Future[Generation]] = set()
 
     def post(self, callback: Callable[[], None]) -> None:
         """Has the loop's thread call it, between two decoding steps."""
@@ -79,10 +82,30 @@ class RolloutLoop:
             stopped.set_result(generation)
         return Wait(stopped)
 
-    def finish(self, generation: Generation) -> None:
+    def finish(self, generation: Generation, keep_cache: bool = False) -> None:
         assert self._rollout
-        self._rollout.finish(generation)
+        self._rollout.finish(generation, keep_cache)
         del self._stops[generation]
+
+    def sample(self, prompt_ids: Ids, key: int, params: SamplingParams, reply: Future[Generation]) -> None:
+        """Samples one turn for the chat endpoint. Its cache stays until another prompt needs the slot."""
+
+        def submit() -> None:
+            self._replies.add(reply)
+            try:
+                self._rollout = self._rollout or self._begin([prompt_ids])
+                generation = self._rollout.submit(prompt_ids, key, params)
+            except InputError as error:  # It is too long for the memory.
+                self._settle(reply, error)
+            else:
+                self._stops[generation] = Future()
+                self._stops[generation].add_done_callback(lambda _: deliver(generation))
+
+        def deliver(generation: Generation) -> None:
+            self.finish(generation, keep_cache=True)
+            self._settle(reply, generation)
+
+        self.post(submit)
 
     def run(self) -> None:
         """Returns when every generator has ended."""
@@ -90,6 +113,9 @@ class RolloutLoop:
             self._run()
         finally:
             self._rollout = None  # Its cache must not live as long as the episodes that refer to this loop.
+            self._stops.clear()
+            for reply in list(self._replies):
+                self._settle(reply, RunError("Sampling was interrupted. Send the request again."))
 
     def _run(self) -> None:
         self._run_posted()
@@ -111,6 +137,11 @@ class RolloutLoop:
         for request in requests:
             assert self._rollout
             self._stops[self._rollout.submit(request.prompt_ids, request.key)] = request.stopped
+
+    def _settle(self, reply: Future[Generation], outcome: Generation | Exception) -> None:
+        self._replies.remove(reply)
+        with suppress(InvalidStateError):  # It was cancelled.
+            reply.set_exception(outcome) if isinstance(outcome, Exception) else reply.set_result(outcome)
 
     def _idle(self, seconds: float | None = None) -> bool:
         """Waits for a callback and runs it. The time limit holds only while there is a prompt to decode."""

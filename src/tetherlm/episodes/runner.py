@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from tetherlm.chat.messages import ChatPrompt
 from tetherlm.distributed.world import World
+from tetherlm.episodes.agent_player import AgentEndpoint, AgentPlayer
 from tetherlm.episodes.player import ConversationPlayer, Played, Player, SkippedGroupError, Start
 from tetherlm.episodes.rollout_loop import RolloutLoop, Steps, Wait
 from tetherlm.episodes.seeding import Seeding
@@ -77,10 +78,15 @@ class EpisodeRunner:
     def __init__(self, policy: Policy, task: Task) -> None:
         self.policy, self.task, self.seeding = policy, task, Seeding()
         # Rewards then read objects that no checkpoint can hold, and that must be closed.
-        self.keeps_objects = bool(task.tools.factories)
+        self.keeps_objects = bool(task.tools.factories or task.agent)
+        self._endpoint = AgentEndpoint() if task.agent else None
         self._limit = task.options.max_concurrent_episodes
         self._skipped_groups = 0
         self._last_encoded: tuple[ChatPrompt, list[int]] | None = None
+
+    def close(self) -> None:
+        if self._endpoint:
+            self._endpoint.close()
 
     def run(self, prompts: Sequence[Prompt], options: RolloutOptions) -> RolloutResult:
         """A group for each prompt that was not skipped. Rewards are called on this thread."""
@@ -126,7 +132,10 @@ class EpisodeRunner:
         size, total = options.num_generations, len(prompts) * options.num_generations
         at_once = min(total, self._limit or total)
         room = min(total, at_once + size)  # The open episodes may straddle one more group.
-        loop = RolloutLoop(lambda first: self.policy.begin_rollout(first, size, options.params, room))
+        if self.task.agent:
+            loop = RolloutLoop(lambda _: self.policy.begin_open_rollout(at_once, size, options.params))
+        else:
+            loop = RolloutLoop(lambda first: self.policy.begin_rollout(first, size, options.params, room))
         waiting = ((index, place) for index in range(len(prompts)) for place in range(size))
         played: dict[tuple[int, int], Played] = {}
         skipped: set[int] = set()
@@ -139,7 +148,7 @@ class EpisodeRunner:
                 prompt = prompts[index]
                 key = sample_key(*options.seed, prompt.row, place)
                 start = Start(prompt, key, sample_key("environment", *options.seed, prompt.row))
-                players.append(player := self._player(loop, start))
+                players.append(player := self._player(loop, start, options.params))
                 try:
                     played[index, place] = one = yield from player.play()
                 except SkippedGroupError as reason:
@@ -161,7 +170,9 @@ class EpisodeRunner:
         ]
         return RolloutResult(logged=_by_name(logs, fmean), waited=dict(loop.waited)), groups
 
-    def _player(self, loop: RolloutLoop, start: Start) -> Player:
+    def _player(self, loop: RolloutLoop, start: Start, params: SamplingParams) -> Player:
+        if self._endpoint:
+            return AgentPlayer(self.task, loop, start, params, self._endpoint)
         return ConversationPlayer(self.task, loop, start, self.seeding, self._encode)
 
     def _encode(self, prompt: ChatPrompt) -> list[int]:
@@ -202,6 +213,7 @@ class EpisodeRunner:
             special_tokens=SpecialTokens.of(self.policy.tokenizer, ids),
             messages=[one.transcript.messages for one in trajectories if one.transcript] or None,
             environments=[one.environment for one in played] if self.task.tools.factories else None,
+            agent_results=[one.agent_result for one in played] if self.task.agent else None,
         )
 
 

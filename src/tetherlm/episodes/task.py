@@ -14,6 +14,7 @@ from tetherlm.models.io.source import ModelSource
 from tetherlm.progress import Progress
 from tetherlm.prompts.prompt_set import PromptSet, load_prompts
 from tetherlm.rollout.sampling import SamplingParams, StopStrings
+from tetherlm.server.completion import check_chat_template
 from tetherlm.settings import TaskOptions
 from tetherlm.trainer.loading import ModelSpec
 from tetherlm.trainer.resolve_model import reference_source
@@ -29,6 +30,9 @@ class Task:
     ) -> None:
         self.options, self._source, self.rewards, self.tools = options, source, code.rewards, code.tools
         self.chat = chat = source.chat_format(options, today)
+        self.agent = code.agent
+        if self.agent:
+            check_chat_template(chat)
         if is_multi_turn := self.tools.has_tools or self.tools.has_replies:
             chat.check_multi_turn(self.tools.has_tools, self.tools.has_replies)
         self.limits = PromptLimits(source.limit, source.vocab_size, options.max_completion_length)
@@ -56,7 +60,9 @@ class Task:
             may_be_empty=bool(self.tools.factories),
         )
         stack.enter_context(closing(loaded))
-        self.rewards.check_columns(loaded.column_names)
+        self.rewards.check_columns(loaded.column_names + ["agent_result"] * bool(self.agent))
+        if self.agent:
+            self.agent.check_columns(loaded.column_names)
         self.tools.check_columns(loaded.column_names)
         if loaded.skipped:
             log.warning("Skipped %d of %d prompts as too long.", loaded.skipped, loaded.skipped + len(loaded))
@@ -84,11 +90,13 @@ class Task:
             reward_bytes=self.rewards.working_bytes(prompt_length),
             data_bytes=groups * group_size * (EPISODE_BYTES + length * SAMPLED_TOKEN_BYTES),
         )
-        # An environment may make a prompt of any length.
-        max_length = (self.tools.factories and self.limits.context) or prompt_length + length
+        # An environment or an agent may make a prompt of any length.
+        max_length = ((self.tools.factories or self.agent) and self.limits.context) or prompt_length + length
         found = (
             None
             if reference is None
             else reference_source(reference, self._source, trust_remote_code, max_length)
         )
-        return ModelSpec(self._source, self.chat, world, workload, max_length, found)
+        return ModelSpec(
+            self._source, self.chat, world, workload, max_length, found, open_ended=bool(self.agent)
+        )

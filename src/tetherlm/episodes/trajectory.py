@@ -16,6 +16,8 @@ class Transcript:
     messages: Messages
     tool_calls: int
     tool_errors: int
+    # For an agent: each episode's own `prompt` and `messages`.
+    segments: list[dict[str, Messages]] = field(default_factory=list)
 
 
 @dataclass
@@ -37,10 +39,15 @@ class Trajectory:
     # The reward less its group's baseline, and what multiplies the token losses: 0 masks the trajectory.
     centred_reward: float = 0.0
     weight: float = 0.0
-    # From the first update on it. Log-probs are of the sampled tokens, over all its episodes.
+    # From the first update on it. Log-probs are of the sampled tokens, over its `scored_episodes`.
     advantage: float = 0.0
     logprobs: list[float] = field(default_factory=list)
     ref_logprobs: list[float] = field(default_factory=list)
+
+    @property
+    def scored_episodes(self) -> list[Episode]:
+        """In an order that does not depend on which of an agent's parallel requests came first."""
+        return sorted(self.episodes, key=lambda one: (one.prompt_ids, one.completion_ids, one.mask))
 
     @property
     def sampled_count(self) -> int:
@@ -52,7 +59,7 @@ class Trajectory:
 
     @property
     def sampler_logprobs(self) -> list[float]:
-        return [value for episode in self.episodes for value in episode.logprobs or ()]
+        return [value for episode in self.scored_episodes for value in episode.logprobs or ()]
 
     @property
     def k1(self) -> float | None:
@@ -75,7 +82,7 @@ class Group:
 
     @property
     def episodes(self) -> list[Episode]:
-        return [episode for trajectory in self.trajectories for episode in trajectory.episodes]
+        return [episode for trajectory in self.trajectories for episode in trajectory.scored_episodes]
 
     @property
     def is_tied(self) -> bool:
@@ -102,13 +109,19 @@ def turn_metrics(trajectories: Sequence[Trajectory]) -> dict[str, float | None]:
     if not transcripts:
         return {}
     calls = sum(one.tool_calls for one in transcripts)
-    return {
+    metrics = {
         "turns": fmean(
             sum(message["role"] == "assistant" for message in one.messages) for one in transcripts
         ),
         "tool_calls": calls / len(transcripts),
         "tool_error_share": sum(one.tool_errors for one in transcripts) / calls if calls else None,
     }
+    if not transcripts[0].segments:
+        return metrics
+    counts = [len(one.segments) for one in transcripts]
+    forked = fmean(count > 1 for count in counts)
+    # An agent runs its own tools, so their errors cannot be seen.
+    return metrics | {"tool_error_share": None, "segments": fmean(counts), "forked_share": forked}
 
 
 def mean_of(values: Iterable[float | None]) -> float | None:

@@ -4,6 +4,7 @@ import math
 from contextlib import ExitStack
 from typing import NamedTuple
 
+from tetherlm.episodes.agent import Agent, load_agent
 from tetherlm.episodes.tool_set import ToolSet
 from tetherlm.errors import InputError, RewardError
 from tetherlm.rewards.failure import USER_ERRORS, describe_exception
@@ -39,6 +40,7 @@ class AdvantageFunction(NamedTuple):
 class UserCode(NamedTuple):
     rewards: RewardSet
     tools: ToolSet
+    agent: Agent | None
     advantage_function: AdvantageFunction | None = None
 
     @classmethod
@@ -53,8 +55,8 @@ class UserCode(NamedTuple):
                 f"pass_reward (--pass-reward) is {excerpt(options.pass_reward)}, but the rewards' names are "
                 f"{listed(rewards.names)}. Give one of those."
             )
+        agent = load_agent(options, files)
         if advantage_function is None:
-            return cls(rewards, tool_set)
-        return cls(
-            rewards, tool_set, AdvantageFunction(load_object(advantage_function, "advantage_function", files))
-        )
+            return cls(rewards, tool_set, agent)
+        advantages = AdvantageFunction(load_object(advantage_function, "advantage_function", files))
+        return cls(rewards, tool_set, agent, advantages)

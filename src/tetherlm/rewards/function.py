@@ -17,6 +17,7 @@ _KEYWORDS = ("prompts", "completions", "completion_ids", "trainer_state", "log_m
 _HOW_TO_SUPPLY = {
     "answer": "Name the answer's column with --answer-column.",
     "environments": "It is given only with --environment-factory.",
+    "agent_result": "It is given only with --agent or --agent-command.",
 }
 
 
@@ -58,6 +59,8 @@ class UserFunction(Reward):
         }
         if batch.environments is not None:
             keywords["environments"] = list(batch.environments)
+        if batch.agent_results is not None:
+            keywords["agent_result"] = list(batch.agent_results)
         # Entries are copied one by one, since the completions of a prompt share their row.
         for name in sorted(self._known_columns.union(*batch.columns).difference(keywords)):
             if self._takes(name):

@@ -31,6 +31,7 @@ class RewardBatch:
     # An episode's turns, for users' functions. `completions` is then the last assistant turn.
     messages: Sequence[Sequence[Mapping[str, Any]]] | None = None
     environments: Sequence[object] | None = None
+    agent_results: Sequence[object] | None = None
 
     def only(self, row: int) -> "RewardBatch":
         """Returns a batch of that one completion."""

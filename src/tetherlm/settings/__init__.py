@@ -9,7 +9,13 @@ from tetherlm.settings.grpo import (
     in_reward,
     refuse_scaled_kl_reward,
 )
-from tetherlm.settings.inference import EvalSettings, GenerateSettings, OutputOptions, SampleSettings
+from tetherlm.settings.inference import (
+    EvalSettings,
+    GenerateSettings,
+    OutputOptions,
+    SampleSettings,
+    ServeSettings,
+)
 from tetherlm.settings.shared import ChatOptions, ColumnOptions, EpisodeOptions, ModelOptions, TaskOptions
 from tetherlm.settings.supervised import PretrainSettings, SftSettings
 from tetherlm.settings.training import RunOptions, TrainerSettings, TrainingOptions

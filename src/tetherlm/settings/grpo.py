@@ -82,7 +82,10 @@ class GrpoSettings(LossOptions, KlOptions, RunOptions, TaskOptions):
         8, "Completions to log per step. -1 logs all.", resumable=True, topic="Checkpoints and logs", ge=-1
     )
     allow_changed_reward: bool = option(
-        False, "Resume even if a reward's or tool's code has changed.", resumable=True, topic="Rewards"
+        False,
+        "Resume even if a reward's, tool's or agent's code has changed.",
+        resumable=True,
+        topic="Rewards",
     )
 
     @model_validator(mode="after")

@@ -1,4 +1,4 @@
-"""The settings of `generate`, `eval` and `Trainer.sample`."""
+"""The settings of `generate`, `eval`, `serve` and `Trainer.sample`."""
 
 from typing import Self
 
@@ -9,6 +9,7 @@ from tetherlm.settings import types
 from tetherlm.settings.base import Settings, flag, option
 from tetherlm.settings.shared import (
     MODEL_HELP,
+    ChatOptions,
     ColumnOptions,
     MemoryOptions,
     ModelOptions,
@@ -67,3 +68,22 @@ class EvalSettings(OutputOptions, MemoryOptions, TaskOptions, ModelOptions):
     needs_one_of = (("reward", "environment_factory", "reference"),)
     num_generations: int = option(8, "Sampled completions per prompt.", ge=1)
     reference: types.Reference = option(None, "Also measure the KL divergence to this model.", topic="Model")
+
+
+class ServeSettings(MemoryOptions, ChatOptions, ModelOptions):
+    """Serve a model to OpenAI's clients."""
+
+    example = "--model HuggingFaceTB/SmolLM2-135M-Instruct --port 8000"
+    topic = "Options"
+    host: str = option("127.0.0.1", "The address to listen on. Any but loopback needs --api-key.")
+    port: int = option(8000, "The port to listen on. 0 takes a free one.", ge=0, le=65535)
+    api_key: str | None = option(None, "The key that clients must send.", min_length=1, repr=False)
+    max_completion_length: int = option(
+        1024, "The most tokens in a reply to a request without max_tokens.", topic="Sampling", ge=1
+    )
+
+    @model_validator(mode="after")
+    def _key_beyond_loopback(self) -> Self:
+        if self.api_key is None and self.host not in ("127.0.0.1", "::1", "localhost"):
+            raise InputError(f"Other machines may reach the host {self.host!r}. Set api_key (--api-key).")
+        return self

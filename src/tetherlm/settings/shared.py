@@ -91,10 +91,35 @@ class EpisodeOptions(Settings):
         resumable=True,
         ge=1,
     )
+    agent: types.Function = option(
+        None,
+        "A function with its own loop, as FILE.py:NAME. It gets base_url and api_key for an OpenAI client.",
+    )
+    agent_command: types.Command = option(
+        None,
+        'A program with its own loop, as in "python agent.py". It gets OPENAI_BASE_URL and OPENAI_API_KEY.',
+    )
+    agent_timeout: float = option(
+        600.0,
+        "Seconds that an agent's episode may take, apart from waiting for the model.",
+        resumable=True,
+        gt=0,
+    )
     stop_strings: types.Texts = option(None, "End a completion at any of these strings.", topic="Sampling")
     skip_special_tokens: bool = option(
         True, "Remove special tokens, such as [THINK], from the text that rewards see.", topic="Rewards"
     )
+
+    @model_validator(mode="after")
+    def _one_owner_of_the_loop(self) -> Self:
+        ours = ("tools", "mcp_config", "environment_factory", "max_tool_calling_iterations")
+        given = [name for name in ("agent", "agent_command", *ours) if getattr(self, name, None) is not None]
+        if len(given) > 1 and given[0] not in ours:
+            raise InputError(
+                f"{given[0]} cannot be used with {given[1]}, since an agent runs its own loop and its own "
+                "tools. Keep one."
+            )
+        return self
 
 
 class PromptOptions(ChatOptions, ColumnOptions):

@@ -117,6 +117,7 @@ OptionalRows = Annotated[
 Prompt = Annotated[Parsed[str | Sequence[Mapping[str, object]], Any], Metavar("TEXT")]
 Function = Annotated[Parsed[Spec | None, Any], Metavar("SPEC")]
 Functions = Annotated[Parsed[Spec | Sequence[Spec] | None, list[Any] | None], _AS_LIST, Metavar("SPEC")]
+Command = Annotated[Parsed[str | Sequence[str] | None, str | list[str] | None], Metavar("COMMAND")]
 Texts = Annotated[Parsed[str | Sequence[str] | None, list[_Text] | None], _AS_LIST]
 Numbers = Annotated[Parsed[float | Sequence[float] | None, list[float] | None], _AS_LIST]
 Trackers = Annotated[Parsed[Tracker | Sequence[Tracker] | None, list[Tracker] | None], _AS_LIST]

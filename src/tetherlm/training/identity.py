@@ -13,7 +13,7 @@ from tetherlm.settings import RunOptions, flag
 # Fingerprints of their content stand in for these, so that files may move.
 _COMPARED_BY_CONTENT = ("model", "reference", "prompts", "examples", "corpus", "reward", "chat_template_path")
 _READ_FROM_DISK = (*_COMPARED_BY_CONTENT, "eval_prompts", "eval_examples", "tokenizer")
-_SPECS = ("reward", "tools", "environment_factory", "advantage_function")
+_SPECS = ("reward", "tools", "environment_factory", "agent", "advantage_function")
 _MOST_PROMPTS_SHOWN = 100
 
 

@@ -31,6 +31,7 @@ def evaluate(
         groups = min(len(prompts), prompts_per_rollout(size, world))
         spec = task.model_spec(world, groups, size, settings.reference, settings.trust_remote_code)
         runner = EpisodeRunner(stack.enter_context(Policy(spec, settings)), task)
+        stack.callback(runner.close)
         params = replace(task.params, top_k=settings.top_k, top_p=settings.top_p)
         write = stack.enter_context(opened_output(None if world.rank else settings.output))
         evaluation = Evaluation(prompts, runner, progress, settings.pass_reward)

@@ -83,10 +83,10 @@ class Statistics:
 
     def _add_turns(self, trajectories: Sequence[Trajectory]) -> None:
         metrics = turn_metrics(trajectories)
-        for name in ("turns", "tool_calls") if metrics else ():
+        for name in filter(metrics.__contains__, ("turns", "tool_calls", "segments", "forked_share")):
             self._others[name].add(metrics[name])
         # Each call counts once here, not each prompt.
         for transcript in filter(None, (one.transcript for one in trajectories)):
             errors = self._others["tool_error_share"]
-            for call in range(transcript.tool_calls):
+            for call in range(0 if transcript.segments else transcript.tool_calls):
                 errors.add(call < transcript.tool_errors)

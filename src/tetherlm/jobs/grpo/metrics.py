@@ -11,6 +11,7 @@ import torch
 from tetherlm.episodes.runner import RolloutResult
 from tetherlm.episodes.trajectory import Group, Trajectory, mean_of, trajectories_of, turn_metrics
 from tetherlm.ops.advantages import group_std
+from tetherlm.ops.episode import Episode
 from tetherlm.training.job import Row
 
 log = logging.getLogger(__name__)
@@ -113,7 +114,15 @@ def _sample_row(step: int, group: Group, trajectory: Trajectory) -> Row:
     }
     if trajectory.transcript:
         row |= {"completion_mask": list(map(int, episode.mask)), "messages": trajectory.transcript.messages}
+    if trajectory.transcript and trajectory.transcript.segments:
+        pairs = zip(trajectory.transcript.segments, trajectory.episodes, strict=True)
+        row["segments"] = [turns | _ids_of(episode) for turns, episode in pairs]
     return with_logged(row, trajectory.extras)
+
+
+def _ids_of(episode: Episode) -> Row:
+    ids = {"prompt_ids": list(episode.prompt_ids), "completion_ids": list(episode.completion_ids)}
+    return ids | {"completion_mask": list(map(int, episode.mask))}
 
 
 def with_logged(row: Row, logged: Mapping[str, object], reserved: Iterable[str] = ()) -> Row:

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import math
+from contextlib import closing
 
 from transformers import PreTrainedTokenizerBase
 
@@ -62,7 +63,7 @@ def train_grpo(
             copies_start=settings.beta > 0 and settings.reference is None,
         )
         trainer = run.open_trainer(spec)
-        runner = EpisodeRunner(trainer, task)
+        runner = run.stack.enter_context(closing(EpisodeRunner(trainer, task)))
         if settings.dry_run:
             data = {"Prompts": f"{len(prompts):,}, the longest of {spec.workload.prompt_length:,} tokens"}
             trial = RolloutOptions((settings.seed, "trial"), 2, task.params, 0, schedule.total_steps)
@@ -93,11 +94,14 @@ def _warn_of_choices(settings: GrpoSettings) -> None:
 def _require_same_settings_and_code(run: Run, settings: GrpoSettings, code: UserCode, model: str) -> None:
     advantage = code.advantage_function and code.advantage_function.function
     labels = {"reward": code.rewards.labels, "advantage_function": advantage and advantage.label}
+    if code.agent:
+        labels[code.agent.option] = code.agent.label
     run.require_settings(settings, model=model, **labels, **code.tools.labels)
     run.require_same(reward=code.rewards.labels)
     fingerprints = {
         "reward_fingerprint": code.rewards.fingerprint,
         "tools_fingerprint": code.tools.fingerprint,
+        "agent_fingerprint": code.agent and code.agent.fingerprint,
         "advantage_function_fingerprint": advantage and hashlib.sha256(advantage.code).hexdigest(),
     }
     run.require_same(fingerprints if settings.allow_changed_reward else (), **fingerprints)

@@ -1,0 +1,1 @@
+"""An OpenAI-style chat endpoint, over a sampler that it is given."""
