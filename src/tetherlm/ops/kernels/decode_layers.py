@@ -66,8 +66,9 @@ def _project(inputs: Tensor, *layers: Projection, up: Projection | None = None) 
     rank = triton.next_power_of_2(max(16, *(layer.rank for layer in (*layers, up) if layer)))
     widest = max(layer.outputs for layer in layers)
     _projections[triton.cdiv(len(inputs), rows), triton.cdiv(widest, columns), len(layers)](
-        inputs, layers, up, results, len(inputs), inputs.shape[1], rank, rows, columns, step, num_stages=3
-    )
+        inputs, layers, up, results, len(inputs), inputs.shape[1], rank, up is not None,
+        rows, columns, step, num_stages=3,
+    )  # fmt: skip
     return results
 
 
@@ -123,12 +124,13 @@ def _position(
 @triton.jit(do_not_specialize=["count"])
 def _projections(
     inputs: tl.tensor, layers: tl.tuple, up: Projection, results: tl.tuple,
-    count: tl.tensor, DEPTH: tl.constexpr, RANK: tl.constexpr,
+    count: tl.tensor, DEPTH: tl.constexpr, RANK: tl.constexpr, GATED: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
 ) -> None:  # fmt: skip
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    for index in tl.static_range(len(layers)):
+    # Triton 3.6 can neither count nor compare a tuple that holds None, as `layers` and `up` do.
+    for index in tl.static_range(len(results)):
         if (tl.program_id(2) == index) & (tl.program_id(1) * COLUMNS < layers[index].outputs):
             sums, low_rank = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, RANK], tl.float32)
             up_sums, up_low_rank = sums, low_rank
@@ -136,12 +138,12 @@ def _projections(
                 features = start + tl.arange(0, STEP)
                 block = _block(inputs, rows, count, features, DEPTH)
                 sums, low_rank = _multiply(block, layers[index], columns, features, sums, low_rank, DEPTH)
-                if up is not None:
+                if GATED:
                     up_sums, up_low_rank = _multiply(
                         block, up, columns, features, up_sums, up_low_rank, DEPTH
                     )
             sums = _finish(layers[index], columns, sums, low_rank)
-            if up is not None:
+            if GATED:
                 sums *= tl.sigmoid(sums) * _finish(up, columns, up_sums, up_low_rank)
             inside = (rows < count)[:, None] & (columns < layers[index].outputs)
             tl.store(results[index] + rows[:, None] * layers[index].outputs + columns, sums, mask=inside)
