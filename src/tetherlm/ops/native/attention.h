@@ -8,7 +8,7 @@ INLINE void score_keys(const element *keys, size count, size width, const float 
     for (size at = 0; at < count; at += TILE_ROWS) {
         const element *rows[TILE_ROWS];
         for (int i = 0; i < TILE_ROWS; i++) rows[i] = keys + MIN(at + i, count - 1) * width;
-        multiply_tile(rows, 1, queries, width, 2, next ? next + at * next_width : 0, scores + at);
+        multiply_tile(rows, 1, queries, width, next ? next + at * next_width : 0, scores + at);
     }
 }
 
@@ -39,7 +39,7 @@ INLINE void weigh_values(const element *values, size count, size width, const fl
         const element *rows[TILE_ROWS];
         ALIGNED float tile[TILE_ROWS][PANEL];
         for (int i = 0; i < TILE_ROWS; i++) rows[i] = values + MIN(column + i, width - 1);
-        multiply_tile(rows, width, weights, count, 2, 0, tile);
+        multiply_tile(rows, width, weights, count, 0, tile);
         for (int i = 0; i < TILE_ROWS; i++)
 #pragma omp simd
             for (int j = 0; j < PANEL; j++) sums[column + i][j] = sums[column + i][j] * (shrink ? shrink[j] : 1) + tile[i][j];

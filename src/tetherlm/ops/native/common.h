@@ -63,10 +63,10 @@ INLINE vector widen_vector(const element *stored) {
 #endif
 }
 
-/* tile[i][j] = the sum over k of rows[i][k * step] * panel[k][j], for the first `vectors` * LANES columns.
+/* tile[i][j] = the sum over k of rows[i][k * step] * panel[k][j].
    The rows are read where they lie. With `next`, as much memory as they hold is fetched from there meanwhile. */
-INLINE void multiply_tile(const element *const *rows, size step, const float *panel, size depth, int vectors,
-                          const element *next, float tile[][PANEL]) {
+INLINE void multiply_tile(const element *const *rows, size step, const float *panel, size depth, const element *next,
+                          float tile[][PANEL]) {
     vector sums[TILE_ROWS][2] = {0};
 #pragma GCC unroll 4
     for (size k = 0; k < depth; k++) {
@@ -79,7 +79,7 @@ INLINE void multiply_tile(const element *const *rows, size step, const float *pa
         for (int i = 0; i < TILE_ROWS; i++) {
             float factor = widen(rows[i][k * step]);
             sums[i][0] += factor * low;
-            if (vectors > 1) sums[i][1] += factor * high;
+            sums[i][1] += factor * high;
         }
     }
     for (int i = 0; i < TILE_ROWS; i++) memcpy(tile[i], sums[i], sizeof tile[i]);

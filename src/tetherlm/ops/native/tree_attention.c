@@ -98,7 +98,7 @@ INLINE void add_to_keys(float *sums, size count, size width, float weights[][PAN
             const float *rows[TILE_ROWS];
             ALIGNED float tile[TILE_ROWS][PANEL];
             for (int i = 0; i < TILE_ROWS; i++) rows[i] = weights[MIN(at + i, count - 1)];
-            multiply_tile(rows, 1, strips[column / PANEL][0], pairs, 2, 0, tile);
+            multiply_tile(rows, 1, strips[column / PANEL][0], pairs, 0, tile);
             for (size i = 0; i < MIN(TILE_ROWS, count - at); i++) {
                 float *row = sums + (at + i) * width + column;
                 if (width - column >= PANEL)
