@@ -33,7 +33,7 @@ def agent(prompt, base_url, api_key, model):
     with OpenAI(base_url=base_url, api_key=api_key) as client:
 
         def reply():
-            response = client.chat.completions.create(model=model, messages=messages, max_tokens=16)
+            response = client.chat.completions.create(model=model, messages=messages, max_tokens=20)
             messages.append({"role": "assistant", "content": response.choices[0].message.content})
             return messages[-1]["content"]
 
@@ -44,11 +44,9 @@ def agent(prompt, base_url, api_key, model):
 
 
 def names_the_city(agent_result, answer):
-    """The reward. A short answer is worth more."""
-    return [
-        len(city) / len(text) if text and city in text else 0.0
-        for text, city in zip(agent_result, answer, strict=True)
-    ]
+    """The reward: the right city, and no other."""
+    named = [[city for city in CITIES if city in (text or "")] for text in agent_result]
+    return [cities == [right] for cities, right in zip(named, answer, strict=True)]
 
 
 def write_questions(folder):

@@ -25,6 +25,7 @@ from tests.tuning import logged
 from tetherlm.errors import InputError, RewardError
 from tetherlm.memory.plan import Plan
 from tetherlm.memory.planner import Planner
+from tetherlm.rollout.layouts import Prefill
 
 STEPS = 3
 
@@ -117,6 +118,18 @@ def test_one_slot_for_all_agents_changes_no_token(train, unbroken, tmp_path, opt
         train(tmp_path, **options)
     for name in ("reward", "completion_length", "grad_norm"):
         assert logged(tmp_path)[0][name] == pytest.approx(logged(unbroken)[0][name], rel=1e-4)
+
+
+def test_a_continued_conversation_does_not_compute_its_start_again(train, tmp_path):
+    def agent(base_url, api_key):
+        turns = ["a" * 33]
+        for _ in range(2):
+            turns += [ask(base_url, api_key, *turns), "b"]
+
+    with mock.patch("tetherlm.rollout.decoder.Prefill", wraps=Prefill) as prefill:
+        train(tmp_path, agent=agent, reward="length", prompts=["a"], max_completion_length=60)
+    assert logged(tmp_path)[0]["turns"] == 2 and logged(tmp_path)[0]["forked_share"] == 0
+    assert prefill.call_count == 1
 
 
 def test_evaluation_with_the_async_client_and_a_key_that_dies_with_its_episode(train):

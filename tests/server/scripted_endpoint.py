@@ -59,7 +59,9 @@ def endpoint():
             threading.Thread(target=speak, daemon=True).start()
 
         params, one_sampler = SamplingParams(budget, chat.end_ids), threading.Lock()
-        episode.session = sessions["right"] = EpisodeSession(ServedModel(chat, context, sample), params, 0)
+        episode.session = sessions["right"] = EpisodeSession(
+            ServedModel(chat, context, 300, sample), params, 0
+        )
         return episode
 
     with (

@@ -85,6 +85,21 @@ def test_in_any_tree_of_requests_each_reply_is_marked_once_after_its_own_context
     assert len(episode.session.segments()) == len(parents) - len(continued)
 
 
+def test_the_last_message_is_the_last_reply_though_a_later_segment_came_between(script):
+    episode = script("plan", "detail", "answer")
+    history = say(episode, user("task"))
+    say(episode, user("subtask"))
+    say(episode, *history, user("result"))
+    assert sampled_texts(episode) == ["plananswer", "detail"]
+    assert [one["content"] for one in episode.session.messages] == [
+        "plan",
+        "subtask",
+        "detail",
+        "result",
+        "answer",
+    ]
+
+
 def test_random_keys_follow_the_requests_and_not_their_order(script):
     keys = []
     for texts in ("aab", "baa"):

@@ -18,7 +18,7 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import NamedTuple
 
-from tetherlm.errors import InputError, missing_extra
+from tetherlm.errors import InputError, RunError, missing_extra
 from tetherlm.rewards.calling import in_background, submit
 from tetherlm.rewards.failure import mask_secrets
 from tetherlm.rewards.loading import LoadedFiles, UserObject, load_object
@@ -115,19 +115,25 @@ class CommandAgent:
         """Returns the future of its standard output. Closing `stack` ends it."""
         names = ("OPENAI_BASE_URL", "OPENAI_API_KEY", "OPENAI_MODEL")
         variables = os.environ | dict(zip(names, connection[:3], strict=True))
-        # Files, since a pipe would stay open for as long as any child lives.
-        output, errors = (stack.enter_context(TemporaryFile()) for _ in range(2))  # noqa: SIM115
-        with TemporaryFile() as given:
-            given.write(json.dumps(row).encode() + b"\n")
-            given.seek(0)
-            process = subprocess.Popen(
-                self._arguments,
-                stdin=given,
-                stdout=output,
-                stderr=errors,
-                env=variables,
-                start_new_session=True,
-            )
+        try:
+            # Files, since a pipe would stay open for as long as any child lives.
+            output, errors = (stack.enter_context(TemporaryFile()) for _ in range(2))  # noqa: SIM115
+            with TemporaryFile() as given:
+                given.write(json.dumps(row).encode() + b"\n")
+                given.seek(0)
+                process = subprocess.Popen(
+                    self._arguments,
+                    stdin=given,
+                    stdout=output,
+                    stderr=errors,
+                    env=variables,
+                    start_new_session=True,
+                )
+        except OSError as error:
+            raise RunError(
+                f"The agent {self.label!r} could not be started: {error.strerror}. Check the program, or "
+                "lower --max-concurrent-episodes."
+            ) from None
         stack.callback(_end_group, process)
 
         def run() -> str:

@@ -52,9 +52,8 @@ class AgentPlayer:
         self, task: Task, loop: RolloutLoop, start: Start, params: SamplingParams, endpoint: AgentEndpoint
     ) -> None:
         self._task, self._start, self._endpoint = task, start, endpoint
-        self._session = EpisodeSession(
-            ServedModel(task.chat, task.limits.context, loop.sample), params, start.key
-        )
+        model = ServedModel(task.chat, task.limits.context, task.limits.vocab_size, loop.sample)
+        self._session = EpisodeSession(model, params, start.key)
         self._api_key, self._stack = f"sk-{secrets.token_hex(24)}", ExitStack()
 
     def play(self) -> Steps[Played]:
@@ -71,17 +70,18 @@ class AgentPlayer:
 
         # An agent that ran out of tokens has no way on, so its error is the model's doing.
         if session.replies and (error is None or (has_ended and session.ran_out)):
-            return Played(row.prompt, self._trajectory(), agent_result=None if error else running.result())
+            result = None if error else running.result()
+            return Played(row.prompt, self._trajectory(has_returned=not error), agent_result=result)
         message = f"The agent {agent.label!r} {self._describe(error, has_ended)} for {row.location}."
         if self._task.options.on_reward_error == "stop":
             fix = "Fix it" if has_ended else "Raise --agent-timeout"
             raise RewardError(
                 f"{message} {fix}, or use --on-reward-error skip to leave such episodes unscored."
-            )
+            ) from error
         if not session.replies:
             raise SkippedGroupError(message)
         self._endpoint.note_failure(message)
-        return Played(row.prompt, self._trajectory(), failed=True)
+        return Played(row.prompt, self._trajectory(has_returned=False), failed=True)
 
     def close(self) -> None:
         self._endpoint.sessions.pop(self._api_key, None)
@@ -103,14 +103,14 @@ class AgentPlayer:
         what = str(error) if isinstance(error, CommandFailedError) else f"raised {describe_exception(error)}"
         return what.replace(self._api_key, "***")
 
-    def _trajectory(self) -> Trajectory:
+    def _trajectory(self, has_returned: bool) -> Trajectory:
         segments, last = self._session.segments(), self._session.replies[-1]
-        messages = [message for segment in segments for message in segment.messages]
         transcript = Transcript(
-            messages,
+            self._session.messages,
             tool_calls=sum(len(reply.message.get("tool_calls") or ()) for reply in self._session.replies),
             tool_errors=0,
             segments=[{"prompt": segment.prompt, "messages": segment.messages} for segment in segments],
         )
         text, episodes = last.message["content"], [segment.episode for segment in segments]
-        return Trajectory(episodes, text, not self._session.ran_out, transcript, text_with_tags=text)
+        finished = has_returned and last.finish_reason != "length"
+        return Trajectory(episodes, text, finished, transcript, text_with_tags=text)

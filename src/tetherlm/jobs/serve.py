@@ -31,7 +31,8 @@ def serve(settings: ServeSettings, on_ready: Callable[[str], None], stop: Future
     world, workload = World(choose_device(settings.device, 0)), Workload(1, 1, 1, params.max_length)
     spec = ModelSpec(source, chat, world, workload, source.limit or sys.maxsize, open_ended=True)
     loop = RolloutLoop(lambda _: policy.begin_open_rollout(_MOST_AT_ONCE, _MOST_AT_ONCE, params))
-    session = StatelessSession(ServedModel(chat, source.limit, loop.sample), params, settings.seed)
+    model = ServedModel(chat, source.limit, source.vocab_size, loop.sample)
+    session = StatelessSession(model, params, settings.seed)
 
     def session_for(key: str) -> StatelessSession | None:
         is_right = secrets.compare_digest(key.encode(), (settings.api_key or key).encode())

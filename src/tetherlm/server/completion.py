@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from tetherlm.chat.format import ChatFormat
 from tetherlm.chat.messages import ChatPrompt, Message, read_tools
@@ -31,12 +31,13 @@ class ServedModel:
 
     chat: ChatFormat
     context_length: int | None
+    vocab_size: int
     sample: Sample
 
     def prompt_of(self, request: ChatRequest) -> ChatPrompt:
         tools = read_tools({"tools": request.tools}, "", LOCATION)
         if tools and request.tool_choice != "none":
-            self.chat.check_multi_turn(with_tools=True, with_replies=False)
+            _check_tools(self.chat)
         variables = {"reasoning_effort": request.reasoning_effort} if request.reasoning_effort else {}
         variables |= request.chat_template_kwargs or {}
         if reserved := variables.keys() & _RESERVED:
@@ -58,6 +59,11 @@ class ServedModel:
 
 def check_chat_template(chat: ChatFormat) -> None:
     chat.render(ChatPrompt([{"role": "user", "content": "1"}], "A request to the chat endpoint"))
+
+
+@lru_cache(maxsize=1)
+def _check_tools(chat: ChatFormat) -> None:
+    chat.check_multi_turn(with_tools=True, with_replies=False)
 
 
 class Completion:
@@ -83,6 +89,8 @@ class Completion:
         self._so_far: Sequence[int] = ()
         self.is_delivered = self.is_abandoned = False
 
+        if not context or max(context) >= model.vocab_size:
+            raise ApiError("The messages give no tokens, or one that the model lacks. Change them.")
         room = model.context_length - len(context) if model.context_length else params.max_length
         if room < 1:
             raise model.too_long(len(context))

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from tetherlm.chat.messages import ChatPrompt, Message, Messages, link_calls
 from tetherlm.ops.episode import Episode
 from tetherlm.ops.sampling import sample_key
-from tetherlm.ops.tree import Ids
 from tetherlm.rollout.sampling import SamplingParams
 from tetherlm.server.completion import LOCATION, Completion, ServedModel
 from tetherlm.server.request import ApiError, ChatRequest
@@ -52,10 +51,14 @@ class Segment(NamedTuple):
 
 @dataclass(eq=False)
 class _Exchange:
-    """A request and its reply. Equal requests have one `digest`, and are told apart by `repeat`."""
+    """A request and its reply. Equal requests have one `digest`, and are told apart by `repeat`.
+
+    `added` are the request's `messages` after its last assistant turn.
+    """
 
     completion: Completion
     messages: Messages
+    added: Messages
     meanings: list[object]
     parent: "_Exchange | None"
     digest: int
@@ -95,6 +98,11 @@ class EpisodeSession:
         """Those that the agent received, in the order in which it asked."""
         return [one.completion for one in self._exchanges if one.completion.is_delivered]
 
+    @property
+    def messages(self) -> Messages:
+        """The turns after the first request, over all segments, so the last is the last reply."""
+        return _turns([one for one in self._exchanges if one.completion.is_delivered])
+
     def start(self, request: ChatRequest, is_retry: bool) -> Completion:
         try:
             completion = self._start(request, is_retry)
@@ -106,7 +114,7 @@ class EpisodeSession:
 
     def abandon(self, completion: Completion) -> None:
         """Sampling goes on, and a retry gets the reply."""
-        completion.is_abandoned = not completion.is_delivered
+        completion.is_abandoned = True
 
     def close(self) -> None:
         for exchange in self._exchanges:
@@ -130,15 +138,22 @@ class EpisodeSession:
         prompt = self._model.prompt_of(request)
         assert isinstance(prompt.prompt, list)
         messages = link_calls(prompt.prompt, LOCATION)
-        meanings = list(map(_meaning, messages))
-        parent, context = self._context_of(prompt, meanings)
-        digest = sample_key(
-            repr((context, request.token_limit, request.stop, request.tool_choice, request.seed))
-        )
+        replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+        meanings, known = list(map(_meaning, messages)), max(replies, default=-1) + 1
+        parent, added = self._parent(prompt, meanings[:known]), messages[known:]
+        chat = self._model.chat
+        if parent and added and (ids := chat.after_reply(prompt, messages[known - 1], added)):
+            context = (*parent.completion.context, *parent.completion.ids, *ids)
+        else:
+            parent, context = None, tuple(chat.encode([prompt])[0])
+
+        settings = request.token_limit, request.stop, request.tool_choice, request.seed
+        digest = sample_key(repr((context, settings)))
         equal = [one.completion for one in self._exchanges if one.digest == digest]
-        # A retry may arrive before we have seen its first attempt's connection close.
-        if earlier := [one for one in equal if one.is_abandoned] or equal[-1:] * is_retry:
-            return earlier[0]
+        if lost := [one for one in equal if one.is_abandoned and not one.is_delivered]:
+            return lost[0]
+        if equal and is_retry:  # It came before we saw its first attempt's connection close.
+            return equal[-1]
         with self._lock:
             if (left := self._tokens_left()) < 1:
                 raise ApiError(
@@ -150,31 +165,25 @@ class EpisodeSession:
             completion = Completion(
                 self._model, request, prompt, context, key, params, must_stop=lambda: self._tokens_left() < 0
             )
-            self._exchanges.append(_Exchange(completion, messages, meanings, parent, digest, len(equal)))
+            self._exchanges.append(
+                _Exchange(completion, messages, added, meanings, parent, digest, len(equal))
+            )
             self._idle_seconds, self._pending = self.own_seconds, self._pending + 1
         completion.future.add_done_callback(self._on_sampled)
         return completion
 
-    def _context_of(self, prompt: ChatPrompt, meanings: list[object]) -> tuple[_Exchange | None, Ids]:
-        """The exchange that the request continues, if any, and the ids after which the model replies."""
-        chat, messages = self._model.chat, prompt.prompt
-        assert isinstance(messages, list)
-        replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-        last = replies[-1] if replies else len(messages)
-        parents = [
+    def _parent(self, prompt: ChatPrompt, history: list[object]) -> _Exchange | None:
+        """The exchange whose request and reply together mean `history`, under the same tools and template."""
+        found = [
             one
             for one in self._exchanges
             if one.completion.is_delivered
             and one.completion.has_end_token
-            and (one.completion.prompt.tools, one.completion.prompt.variables)
-            == (prompt.tools, prompt.variables)
-            and [*one.meanings, _meaning(one.completion.message)] == meanings[: last + 1]
+            and one.completion.prompt.tools == prompt.tools
+            and one.completion.prompt.variables == prompt.variables
+            and [*one.meanings, _meaning(one.completion.message)] == history
         ]
-        if parents and (added := messages[last + 1 :]):
-            parent = max(parents, key=lambda one: (one.repeat, one.digest))
-            if ids := chat.after_reply(parent.completion.prompt, messages[last], added):
-                return parent, (*parent.completion.context, *parent.completion.ids, *ids)
-        return None, tuple(chat.encode([prompt])[0])
+        return max(found, key=lambda one: (one.repeat, one.digest), default=None)
 
     def _tokens_left(self) -> int:
         with self._lock:
@@ -193,17 +202,21 @@ def _meaning(message: Message) -> object:
     return message["role"], message["content"].strip(), calls
 
 
+def _turns(exchanges: list[_Exchange]) -> Messages:
+    first, *rest = exchanges
+    return [
+        first.completion.message,
+        *(turn for one in rest for turn in (*one.added, one.completion.message)),
+    ]
+
+
 def _joined(chain: list[_Exchange]) -> Segment:
-    prompt_ids, last = chain[0].completion.context, chain[-1].completion
     mask: list[bool] = []
     logprobs: list[float] = []
-    messages: Messages = []
-    for exchange in chain:
-        completion = exchange.completion
-        mask += [False] * (len(completion.context) - len(prompt_ids) - len(mask)) + [True] * len(
-            completion.ids
-        )
+    for completion in (one.completion for one in chain):
+        mask += [False] * (len(completion.context) - len(mask)) + [True] * len(completion.ids)
         logprobs += completion.future.result().logps
-        messages += [*exchange.messages[len(chain[0].messages) + len(messages) :], completion.message]
-    episode = Episode(prompt_ids, (*last.context, *last.ids)[len(prompt_ids) :], mask, logprobs)
-    return Segment(episode, chain[0].messages, messages)
+    ids, start = (*completion.context, *completion.ids), len(chain[0].completion.context)
+    return Segment(
+        Episode(ids[:start], ids[start:], mask[start:], logprobs), chain[0].messages, _turns(chain)
+    )
