@@ -43,6 +43,9 @@ TRAINING = {
     "grpo with the KL in the loss": Training(grpo("qwen2", {"num_hidden_layers": 1}, kl="k3-loss")),
     "an agent under LoRA": Training(scenario("agent", eval_prompts=None, eval_steps=None, num_iterations=1)),
     "an agent with its own loop": Training(scenario("own-agent")),
+    "isolated tools": Training(
+        scenario("agent", eval_prompts=None, eval_steps=None, num_iterations=1, isolate_tools=True)
+    ),
     "recurrent layers": Training(grpo("qwen3_5_text", HYBRID, num_generations=2, prompts_per_step=1)),
     "experts": Training(grpo("qwen3_moe", EXPERTS), dtype="bfloat16"),
     "the plain path": Training(grpo("bloom", {"num_hidden_layers": 1}), "plain"),

@@ -49,7 +49,7 @@ def measured(tmp_path_factory):
     samples = [{"step": step, "prompt": TEXT, "completion": TEXT, "reward": 1} for step in (1, 40)]
     turns = [{"role": role, "name": TEXT, "content": TEXT} for role in ("assistant", "tool", "user")]
     samples[1]["messages"] = turns
-    samples[0]["segments"] = [{"prompt": turns, "messages": turns}] * 2
+    samples[0]["segments"] = [{"prompt": turns[-1:], "messages": turns}] * 2
     a = grpo_run(root / '"><img src=x>', evals=evals, settings={"model": TEXT}, warnings=[TEXT], path=TEXT)
     b = grpo_run(root / "b", 400, evals=[], samples=samples, status="stopped")
     c = write_run(
@@ -83,4 +83,5 @@ def test_pages_fit_phones_and_desktops_and_model_output_stays_text(measured):
     for name, page in measured.items():
         assert (page["overflow"], page["strayLabels"], page["active"]) == (0, 0, 0), name
         assert page["plots"] >= 1 and page["narrowestPlot"] > 200 and 0.45 < page["widestLine"] < 1.1, name
-        assert set(page["texts"]) == {MARKUP + CONTROLS_SHOWN + "w" * 300}, name
+        texts = {text.removeprefix("user:\n  ") for text in page["texts"]}
+        assert texts == {MARKUP + CONTROLS_SHOWN + "w" * 300}, name

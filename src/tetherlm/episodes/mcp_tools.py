@@ -85,8 +85,8 @@ def connect(servers: Mapping[str, Server], timeout: float, stack: ExitStack) -> 
     if not servers:
         return []
     try:
-        import mcp  # noqa: F401
         from anyio.from_thread import start_blocking_portal
+        from mcp import Client  # noqa: F401 (Versions before 2 lack it.)
     except ImportError:
         raise missing_extra("mcp_config", "mcp") from None
     # The connections get an event loop of their own, which no user's code can block.
