@@ -70,7 +70,9 @@ class Statistics:
             self._within_0_and_1 &= all(one.reward in (0, 1, None) for one in trajectories)
             if len(self.examples) < _EXAMPLES:
                 example = {"row": group.row, "prompt": group.prompt, "completion": first.text}
-                turns = {"messages": first.transcript.messages} if first.transcript else {}
+                turns: dict[str, object] = {"messages": first.transcript.messages} if first.transcript else {}
+                if first.transcript and first.transcript.segments:
+                    turns["segments"] = first.transcript.segments
                 self.examples.append({**example, "reward": first.reward, **turns})
 
     def summary(self) -> dict[str, Any]:
