@@ -37,6 +37,10 @@ def words(value):
     return WORD.findall(json.dumps(value))
 
 
+def squeezed(text):
+    return "".join(text.split())
+
+
 def shows_tools(name):
     return "sort" in stock(name, [user("W0w")], TOOLS)
 
@@ -79,6 +83,10 @@ def judge_sft(name, messages):
         text = tokenizer.decode(ids)
         assert sorted(words(text)) == sorted(words(messages[at]))
         assert ids[-1] in chat_for(name).end_ids and ids[-1] in tokenizer.added_tokens_decoder
+        # `end_ids` are ChatFormat's own, so the template must confirm the text before the end token.
+        last = words(text)[-1]
+        written, ending = (squeezed(one.rpartition(last)[2]) for one in (whole, text))
+        assert written.startswith(ending.removesuffix(tokenizer.decode(ids[-1])))
         assert seen == context or whole.startswith(seen + text)
         assert set(words(seen)) == set(words(context))
     return "right"

@@ -63,6 +63,9 @@ def sharegpt(*pairs):
         ({"prompt": "q", "prompt_id": "f0", "messages": turns("q", "a", "r", "b")}, "a<|im_end|>b<|im_end|>"),
         ({"query": "q", "tools": json.dumps([{"name": "find"}]), "answers": json.dumps([CALL])}, CALLED),
         ({"messages": [user("q") | {"id": 1}, assistant("a", id=2, parent_id=1)]}, "a<|im_end|>"),
+        ({"messages": turns("q", "a"), "chosen": turns("q", "a"), "rejected": "b"}, "a<|im_end|>"),
+        ({"question": "q", "answer": "a", "chosen": "b", "rejected": "c"}, "a<|im_end|>"),
+        ({"query": "q", "tools": ["find"], "answers": '["a"]'}, '["a"]<|im_end|>'),
         ({"text": "once upon"}, "nce upon<|im_end|>"),
         ({"text": "once upon<|im_end|>"}, "nce upon<|im_end|>"),
         ({"text": "once upon<|im_end|>\n"}, "nce upon<|im_end|>"),
@@ -119,6 +122,73 @@ def test_system_history_and_tools_columns_are_shown(columns, caplog):
     assert marked({"instruction": "q", "output": "a"} | columns) == [f"{context}[[a<|im_end|>]]"]
     assert marked({"messages": turns("q", "a")} | columns) == [f"{context}[[a<|im_end|>]]"]
     assert not caplog.messages
+
+
+def test_a_label_that_the_replies_name_is_a_class(caplog):
+    rows = [{"prompt": f"{n}", "completion": ("even", "odd")[n % 2], "label": n % 2} for n in range(10)]
+    assert len(learned(*rows)) == 10 and not caplog.messages
+    assert len(learned(*(row | {"completion": row["prompt"]} for row in rows))) == 5
+    assert "left out 5 of 10 rows" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("columns", "is_text"),
+    [
+        ({"history": [[1, 2], [3, 4]]}, True),
+        ({"history": [{"from": "the left bank", "to": "the right bank"}]}, True),
+        ({"history": ["Who is Ann, then?", "A girl with pears."]}, True),
+        ({"system": {"rules": "Count each pear once."}}, True),
+        ({"functions": [{"code": "x + 1"}]}, False),
+    ],
+)
+def test_a_column_that_only_has_a_chat_columns_name_is_not_shown(columns, is_text, caplog):
+    row = {"prompt": "q", "completion": "a"}
+    assert marked(row | columns) == marked(row)
+    assert ("will not see" in caplog.text) == is_text
+
+
+def test_the_answers_column_is_never_shown():
+    [text] = marked({"prompt": "q", "system": "Linux"}, answer_column="system")
+    assert text.count("Linux") == 1
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"reasoning_content": []},
+        {"reasoning_content": False},
+        {"thinking": True},
+        {"tool_calls": "[]"},
+        {"tool_calls": "null"},
+        {"function_call": {"name": None, "arguments": None}},
+    ],
+)
+def test_an_empty_field_is_no_reasoning_and_no_call(fields):
+    row = {"messages": [user("q"), assistant("a", **fields)]}
+    assert learned(row, tokenizer=tokenizer_for("llama3_1")) == ["a<|eot_id|>"]
+
+
+@pytest.mark.parametrize(("name", "prefill"), [("qwen3", "think"), ("gptoss", "a"), ("gptoss", "final")])
+def test_a_prefill_is_not_mistaken_for_the_templates_own_text(name, prefill):
+    [text] = learned({"prompt": turns("q", prefill), "completion": " 7"}, tokenizer=tokenizer_for(name))
+    assert re.fullmatch(r" 7<\|\w+\|>", text)
+
+
+@pytest.mark.parametrize(
+    ("turn", "ending", "expected"),
+    [
+        ("{{ m.role }}: {{ m.content }};", "assistant:", " a<|im_end|>"),
+        (
+            "{{ m.role }}:({{ m.content }})<|end|>",
+            "{{ 'assistant:' if add_generation_prompt }}",
+            "(a)<|end|>",
+        ),
+    ],
+    ids=["always opens a reply", "closes with text before its end token"],
+)
+def test_a_turn_ends_where_the_template_ends_it(turn, ending, expected):
+    tokenizer = byte_tokenizer("{% for m in messages %}" + turn + "{% endfor %}" + ending)
+    assert learned({"messages": turns("q", "a")}, tokenizer=tokenizer) == [expected]
 
 
 def test_a_system_column_that_the_prompt_holds_is_not_shown_twice():
@@ -259,8 +329,10 @@ def test_the_messages_that_are_rendered_grow_in_step_with_the_conversation(name,
         ({"prompt": "q", "completion": "a", "label": 0}, "qwen2_5", "nothing is left to learn"),
         ({"question": "q", "answer": ["a", "b"]}, "qwen2_5", "no text or assistant turn"),
         ({"question": "q", "answer": " "}, "qwen2_5", "no text or assistant turn"),
-        ({"prompt": "q", "chosen": "a", "rejected": "b"}, "qwen2_5", "tetherlm dpo"),
-        ({"chosen": turns("q", "a"), "rejected": turns("q", "b")}, "qwen2_5", "tetherlm dpo"),
+        ({"prompt": "q", "chosen": "a", "rejected": "b"}, "qwen2_5", "for dpo"),
+        ({"chosen": turns("q", "a"), "rejected": turns("q", "b")}, "qwen2_5", "for dpo"),
+        ({"messages": turns("q", "a", "r"), "chosen": "b", "rejected": "c"}, "qwen2_5", "for dpo"),
+        ({"query": "q", "tools": TOOLS, "answers": "[]"}, "qwen2_5", "no text or assistant turn"),
         ({"parent_id": None, "role": "prompter", "text": "q"}, "qwen2_5", "one message of a tree"),
         (
             {"messages": [user("q") | {"id": 1}, *[assistant("a", id=2, parent_id=1)] * 2]},

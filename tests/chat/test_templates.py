@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from itertools import compress, count
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -21,6 +22,7 @@ from tests.chat.templates import (
     user,
 )
 from tetherlm.errors import InputError
+from tetherlm.ops.episode import Episode
 
 ALL = [*INSTALLED, *WRITTEN]
 SYSTEM = {"role": "system", "content": "W0w"}
@@ -62,6 +64,28 @@ def test_sft_is_never_wrong_and_learns_what_a_template_can_show():
                 raise AssertionError(f"{name}, conversation {number}") from error
     assert verdicts["right"] > 3 * len(ALL)
     assert verdicts["right"] >= 0.98 * (verdicts["right"] + verdicts["refused"])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "[[W2w<|im_end|>\n<|im_start|>user\nW3w<|im_end|>]]\n<|im_start|>assistant\n[[W4w<|im_end|>]]",
+        "W2w<|im_end|>\n<|im_start|>user\nW3w<|im_end|>\n<|im_start|>assistant\n[[W4w<|im_end|>]]",
+        "[[W2w]]<|im_end|>\n<|im_start|>user\nW3w<|im_end|>\n<|im_start|>assistant\n[[W4w<|im_end|>]]",
+        "[[W2w<|im_end|>]]\n<|im_start|>assistant\n[[W4w<|im_end|>]]",
+        "[[W2w<|im_end|>]]\n<|im_start|>user\nW3w<|im_end|>\n<|im_start|>assistant\n[[W4w!<|im_end|>]]",
+    ],
+    ids=["a user's text", "a missed reply", "no end token", "a lost context", "a stray token"],
+)
+def test_the_oracle_fails_wrong_episodes(text, monkeypatch):
+    encode = tokenizer_for("qwen2_5").encode
+    pieces = [encode(piece) for piece in re.split(r"\[\[|\]\]", text)]
+    mask = [place % 2 == 1 for place, piece in enumerate(pieces) for _ in piece]
+    prompt = encode(stock("qwen2_5", CONVERSATIONS[0][:1], add_generation_prompt=True))
+    episode = Episode(prompt, [token for piece in pieces for token in piece], mask)
+    monkeypatch.setattr(chat_for("qwen2_5"), "episodes", lambda example: [episode])
+    with pytest.raises((AssertionError, ValueError)):
+        judge_sft("qwen2_5", CONVERSATIONS[0])
 
 
 def test_calls_are_read_and_answered_where_a_template_shows_tools():

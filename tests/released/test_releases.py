@@ -61,6 +61,23 @@ def test_a_migrated_run_still_refuses_other_settings_and_another_model(release):
 
 
 @pytest.mark.parametrize("release", ["version-2"])
+def test_a_migrated_run_reads_its_rows_as_before_at_every_resume_and_refuses_other_rows():
+    def stop(metrics):
+        raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        train("version-2", "sft-rows", "stopped/sft-rows", stop)
+    options = RUNS["version-2"]["sft-rows"] | {"max_steps": 6, "device": "cpu"}
+    with pytest.raises(tetherlm.TetherError, match=r"(?s)content of examples changed.*--model"):
+        tetherlm.train_sft(output_dir="stopped/sft-rows", **options | {"examples": options["examples"][::-1]})
+    train("version-2", "sft-rows", "stopped/sft-rows")
+    assert_equal_to_rounding("stopped/sft-rows", "finished/sft-rows")
+    way_on = {"model": "stopped/sft-rows", "examples": options["examples"][:1], "max_steps": 1}
+    tetherlm.train_sft(output_dir="new", **options | way_on)
+    assert "old_rows" not in record("new")["identity"]
+
+
+@pytest.mark.parametrize("release", ["version-2"])
 def test_damage_to_what_users_may_edit_is_explained(release):
     [start] = Path("stopped/sft").glob("checkpoints/*/start.json")
     for text in ("{", "[]", "3", '{"model": 3}'):

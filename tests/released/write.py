@@ -52,6 +52,28 @@ _GRPO = {
 }
 _AGENT = {"model": "agent-model", "environment_factory": Game, "reward": "length"}
 _EXAMPLES = [{"prompt": text, "answer": text[::-1]} for text in ("1+1?", "abc", "why", "12 34", "x.")]
+
+
+def _exchange(number, **fields):
+    return [
+        {"role": "user", "content": f"{number}?"},
+        {"role": "assistant", "content": "a" * number, **fields},
+    ]
+
+
+# Rows that later releases read in another way.
+_CALL = {"name": "add", "arguments": "{}"}
+_EXAMPLE_ROWS = [
+    {"messages": _exchange(1), "system": "be brief", "history": [["a", "b"]], "label": True},
+    {"messages": _exchange(2, thinking="hm"), "label": False},
+    {"messages": _exchange(3, reasoning_content="hm", loss=False), "label": True},
+    {"messages": _exchange(4, function_call=_CALL), "chat_template_kwargs": {"eos_token": ""}},
+]
+_PROMPT_ROWS = [
+    {"prompt": _exchange(1), "system": "be brief", "label": False},
+    {"prompt": _exchange(2, tool_calls=[_CALL])},
+    {"prompt": [*_exchange(3, thinking="hm"), {"role": "user", "content": "why"}]},
+]
 RUNS = {
     "version-1": {
         "full": _GRPO | {"lr_scheduler_type": "cosine", "warmup_steps": 1},
@@ -64,6 +86,12 @@ RUNS = {
         "agent": _GRPO | _AGENT | {"lora_r": 2, "num_iterations": 2, "max_completion_length": 20},
         "teacher": _GRPO | {"reward": None, "reference": "teacher", "beta": 1.0},
         "sft": {"model": "model", "examples": _EXAMPLES, "eval_examples": _EXAMPLES[:2], "batch_size": 2},
+        "sft-rows": {
+            "model": "agent-model",
+            "examples": _EXAMPLE_ROWS,
+            "batch_size": 2,
+            "learning_rate": 0.01,
+        },
         "transformer": {"corpus": "corpus", "model": "transformer", "width": 32, "layers": 1, "context": 8},
     },
 }

@@ -1,5 +1,6 @@
 """`ChatFormat`: all that turns conversations into token ids, and sampled ids into messages."""
 
+import logging
 from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
@@ -28,8 +29,10 @@ from tetherlm.errors import InputError
 from tetherlm.ops.episode import Episode
 from tetherlm.ops.tree import common_length
 from tetherlm.readers.messages import as_list, parse_json, read_messages, without_nulls
-from tetherlm.readers.names import fold
+from tetherlm.readers.names import CHAT_COLUMN_NAMES, fold
 from tetherlm.settings import ChatOptions, flag
+
+log = logging.getLogger(__name__)
 
 _TOOLS_FIX = f"Pass --chat-template-path {CHATML_TOOLS}, and teach the model that format with `tetherlm sft`."
 
@@ -80,18 +83,30 @@ class ChatFormat:
         for name in ("system_prompt", "chat_template_kwargs"):
             if getattr(options, name):
                 self._require_template(f"{flag(name)} needs a chat template")
+        # The columns that reach the template, and whether a row is refused if some of its text is lost.
+        self.column_names, self.checks_content = list(CHAT_COLUMN_NAMES), True
+        self._has_named_columns = False
         self.turn_end_ids: list[int] = []
         if self._has_template:
             self._template = ChatTemplate(self.codec, options.chat_template_kwargs, today)
             self._turns = TurnFormat(self._template, end_ids)
             self._check, self.turn_end_ids = ContentCheck(self._turns), sorted(self._turns.own_end_ids)
+        self.shows_tools = self._has_template and self._template.shows_tools
         self.end_ids = tuple(sorted({*end_ids, *self.turn_end_ids}))
 
     def prompt_of(self, row: DataRow, schemas: Schemas = ()) -> ChatPrompt:
         """The row's prompt with what its other columns add to it. The model is also shown `schemas`."""
-        columns = {fold(name): value for name, value in row.columns.items() if value}
-        earlier = earlier_messages(row.prompt, columns, row.location)
-        first = (earlier or as_list(row.prompt))[0]["content"]
+        # A column that was chosen as the answer must not be shown.
+        shown = {
+            fold(name): value for name, value in row.columns.items() if value != row.columns.get("answer")
+        }
+        columns = {name: shown[name] for name in self.column_names if shown.get(name)}
+        messages = as_list(row.prompt or "")
+        earlier = earlier_messages(messages, columns, row.location)
+        first = (earlier or messages)[0]["content"]
+        if earlier and not self._has_named_columns:
+            log.info("The model sees the system or history column. Rename it if it means something else.")
+            self._has_named_columns = True
         # A row's schema stands for the function of the same name, since that is what production shows.
         by_name = {
             tool["function"]["name"]: tool for tool in (*schemas, *read_tools(columns, first, row.location))
@@ -124,7 +139,8 @@ class ChatFormat:
         continues = is_unfinished(messages)
         options = {"add_generation_prompt": not continues, "continue_final_message": continues}
         text = self._template.render(messages, prompt, **options)
-        self._check.require_shown(messages, prompt)
+        if self.checks_content:
+            self._check.require_shown(messages, prompt)
         return Rendered(text, [])
 
     def as_messages(self, prompt: ChatPrompt) -> Messages | None:
@@ -146,7 +162,7 @@ class ChatFormat:
                 )
             return None
         self._require_template(f"{prompt.location}: the prompt is a list of messages")
-        if prompt.tools and not self._template.shows_tools:
+        if prompt.tools and not self.shows_tools:
             raise InputError(f"{prompt.location}: this model's chat template cannot show tools. {_TOOLS_FIX}")
         messages = as_list(given)
         own = int(messages[0]["role"] in SYSTEM_ROLES)
@@ -174,11 +190,13 @@ class ChatFormat:
         if messages is None:
             episodes = self._text_episodes(prompt, answer, limit)
         else:
-            episodes = SftEncoder(self._turns, self._check).episodes(messages, answer, prompt, limit)
+            encoder = SftEncoder(self._turns, self._check if self.checks_content else None)
+            episodes = encoder.episodes(messages, answer, prompt, limit)
         unknown = self.codec.tokenizer.unk_token_id
-        if unknown not in self.end_ids and any(
+        learns_unknown = any(
             unknown in one.completion_ids and unknown in one.sampled_ids for one in episodes or ()
-        ):
+        )
+        if learns_unknown and unknown not in self.end_ids and self.checks_content:
             raise InputError(
                 f"{example.location}: the model's vocabulary lacks some of this text, so it would learn to "
                 "write its unknown token there. Change that text, or use another model."
@@ -188,7 +206,7 @@ class ChatFormat:
     def check_multi_turn(self, with_tools: bool, with_replies: bool) -> None:
         """Refuses a template that cannot carry tools' calls and results, or a user's further replies."""
         self._require_template("Tools and user_reply need a chat template")
-        if with_tools and not self._template.shows_tools:
+        if with_tools and not self.shows_tools:
             raise InputError(f"This model's chat template cannot show tools. {_TOOLS_FIX}")
         prompt = ChatPrompt(trials.QUESTION, "A trial conversation", trials.TOOLS)
         cases = {"tool": trials.CALLING} if with_tools else {}

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tetherlm.errors import InputError
-from tetherlm.readers.messages import as_list, parse_json, read_calls, read_messages, without_nulls
+from tetherlm.readers.messages import parse_json, read_calls, read_history, without_nulls
 from tetherlm.readers.names import SYSTEM_NAMES, TOOLS_NAMES
 from tetherlm.text import excerpt
 
@@ -42,8 +42,8 @@ def link_calls(messages: Messages, location: str, short_ids: bool = False) -> Me
     unanswered: list[tuple[str | None, Message]] = []
     for number, given in enumerate(messages, 1):
         message = {name: value for name, value in given.items() if name != "tool_calls"}
-        if given.get("tool_calls"):
-            calls = message["tool_calls"] = read_calls(given["tool_calls"], f"{location}: message {number}")
+        if calls := read_calls(given.get("tool_calls"), f"{location}: message {number}"):
+            message["tool_calls"] = calls
             unanswered = [(call.get("id"), call) for call in calls]
             for call in calls:
                 count += 1
@@ -83,10 +83,10 @@ def _tagged_results(message: Message) -> list[str]:
     return [] if "".join(pieces[::2]).strip() else [result.strip() for result in pieces[1::2]]
 
 
-def earlier_messages(prompt: str | Messages, columns: Mapping[str, Any], location: str) -> Messages:
+def earlier_messages(prompt: Messages, columns: Mapping[str, Any], location: str) -> Messages:
     """From a row's system and history columns, less what the prompt holds, as by --prompt-template."""
-    first, history = as_list(prompt)[0], _history(columns.get("history"), location)
-    text = "".join(message["content"] for message in as_list(prompt))
+    first, history = prompt[0], read_history(columns.get("history"), location)
+    text = "".join(message["content"] for message in prompt)
     earlier = [] if all(message["content"] in text for message in history) else history
     system = next((columns[name] for name in SYSTEM_NAMES if isinstance(columns.get(name), str)), "")
     if system.strip() in first["content"]:
@@ -98,22 +98,11 @@ def earlier_messages(prompt: str | Messages, columns: Mapping[str, Any], locatio
     return [{"role": "system", "content": system}, *earlier]
 
 
-def _history(value: object, location: str) -> Messages:
-    """From pairs of texts or from messages, as context only. Any other value is no conversation."""
-    turns = parse_json(value, location)
-    if isinstance(turns, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in turns):
-        roles = ("user", "assistant")
-        turns = [{"role": roles[side], "content": pair[side]} for pair in turns for side in (0, 1)]
-    is_conversation = isinstance(turns, list) and all(
-        isinstance(turn, dict) and ("role" in turn or "from" in turn) for turn in turns
-    )
-    messages = read_messages(turns, f"{location}: history") if is_conversation else []
-    return [message | {"weight": 0} for message in messages]
-
-
 def read_tools(columns: Mapping[str, Any], first_text: str, location: str) -> list[dict[str, Any]]:
     """A row's JSON schemas in OpenAI's shape. There are none if its first message lists them already."""
-    parsed = parse_json(next(filter(None, map(columns.get, TOOLS_NAMES)), None), location)
+    # A column of `functions` is as likely to hold code, so there it takes parameters to make a schema.
+    names = [name for name in TOOLS_NAMES if name != "functions" or "parameters" in str(columns.get(name))]
+    parsed = parse_json(next(filter(None, map(columns.get, names)), None), location)
     tools = [parse_json(tool, location) for tool in (parsed if isinstance(parsed, list) else [parsed])]
     if not any(str(tool).lstrip().startswith(("{", "[")) for tool in tools):
         return []  # Bare names are for a reward or an environment.

@@ -20,7 +20,7 @@ _FEW_TURNS = 4
 class SftEncoder:
     """Turns share an episode unless the template rewrites earlier ones, as by dropping their reasoning."""
 
-    def __init__(self, turns: TurnFormat, check: ContentCheck) -> None:
+    def __init__(self, turns: TurnFormat, check: ContentCheck | None) -> None:
         self._turns, self._check = turns, check
         self._template, self._codec = turns.template, turns.template.codec
 
@@ -55,8 +55,8 @@ class SftEncoder:
         turns = turns or self._split(messages, places, prompt, last_context, windowed=False)
         if limit and any(self._codec.surely_exceeds(reply, limit) for _, reply in turns):
             return None
-        if prefill and messages[places[0]]["content"].startswith(prefill):
-            turns[0] = self._after_prefill(*turns[0], prefill)
+        if prefill and (content := messages[places[0]]["content"]).startswith(prefill):
+            turns[0] = self._after_prefill(*turns[0], prefill, content.removeprefix(prefill))
         return list(self._tokenize(turns))
 
     def _split(
@@ -81,15 +81,20 @@ class SftEncoder:
                 earlier = self._template.render(window[:-new], prompt, add_generation_prompt=True)
                 context = _changed(context, earlier, seen)
             opening, reply = self._turns.split(seen, window, messages[place], prompt)
-            self._check.require_learned(window, new, messages[place], reply, prompt)
+            if self._check:
+                self._check.require_learned(window, new, messages[place], reply, prompt)
             turns.append((_changed(context, seen, opening), reply))
             previous = place
         return turns if context == last_context else []
 
-    def _after_prefill(self, context: str, reply: str, prefill: str) -> Turn:
+    def _after_prefill(self, context: str, reply: str, prefill: str, rest: str) -> Turn:
         """Moves the given start of a reply into its context. The template may have changed its spaces."""
-        words = self._template.guarded(prefill.lstrip().removeprefix(self._turns.think_tags[0])).split()
-        found = re.search(r"\s*".join(map(re.escape, words)) + r"\s*" * prefill[-1].isspace(), reply)
+        prefill = prefill.lstrip().removeprefix(self._turns.think_tags[0])
+        words = self._template.guarded(prefill).split()
+        given = r"\s*".join(map(re.escape, words)) + r"\s*" * prefill[-1:].isspace()
+        # A short prefill may also stand in the template's own text, but there the rest does not follow it.
+        following = re.escape(re.split(r"[\s<\[]", rest.lstrip(), maxsplit=1)[0])
+        found = re.search(rf"{given}(?=\s*{following})", reply)
         start = found.end() if found else 0
         return context + reply[:start], reply[start:]
 

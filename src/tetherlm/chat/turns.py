@@ -54,7 +54,8 @@ class TurnFormat:
         ends = list(self._runs_of_ends.finditer(reply))
         if not ends:
             end = self._call_end if "tool_calls" in turn else self._text_end
-            return context, reply + (end or self.template.tokenizer.eos_token or "")
+            # Some templates always go on to open another reply.
+            return context, reply.removesuffix(self.header) + (end or self.template.tokenizer.eos_token or "")
         if len(ends) > 1:  # Some templates add a turn of their own after the last.
             added = self._runs_of_ends.findall(self._with_stand_in(before, prompt)[1])[1:]
             ends = ends[: len(ends) - len(added)] or ends[:1]
@@ -144,8 +145,8 @@ class TurnFormat:
         def first(text: str) -> str:
             return found[0] if (found := special.match(text.lstrip())) else ""
 
-        if first(last):
-            closing = special.findall(_shared_start(last, earlier)) or [first(last)]
+        if tokens := special.findall(last):
+            closing = special.findall(_shared_start(last, earlier)) or tokens[:1]
             # Some templates always go on to open another turn.
             usual = closing[0] if last == self.generation_prompt else closing[-1]
             end = next((token for token in closing if token in declared), usual)

@@ -165,15 +165,12 @@ class Columns:
         taken = [self._prompt, *self._in_template]
         if not (self._replies or self._called(REPLY_NAMES, taken) or (self.learns_answer and answer)):
             return ()
-        for label in self._called(["label"], [self._prompt, answer]):
-            if self._are_verdicts(
-                {str(value).lower() for value in self._sample.values(label)} - {"none", ""}
-            ):
-                return label
-        return ()
+        labels = self._called(["label"], [self._prompt, answer])
+        return next((label for label in labels if self._is_verdict(label, answer)), ())
 
-    def _are_verdicts(self, labels: set[str]) -> bool:
+    def _is_verdict(self, label: Column, answer: Column) -> bool:
         """To a reward, 0 and 1 are more likely two classes."""
+        labels = {str(value).lower() for value in self._sample.values(label)} - {"none", ""}
         return bool(labels) and labels <= {"true", "false"}
 
     def _usual_answer(self) -> Column:
@@ -216,7 +213,7 @@ class Columns:
             prompt, columns = self.split(location, record)
             if isinstance(prompt, list):
                 prompt, is_chat = "\n".join(turn["content"] for turn in prompt), True
-            rows.append(Row(record, prompt, str(columns.get("answer") or "").strip()))
+            rows.append(Row(location, record, prompt, str(columns.get("answer") or "").strip()))
         seen = [column for column in (self._prompt, self._input) if column]
         unseen = unseen_text(rows, used=[*seen, *filter(None, [self._answer])])
         if unseen.keys() <= self._warned:

@@ -1,17 +1,26 @@
 """The columns of supervised examples, which have every shape that prompts have."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from tetherlm.errors import InputError
 from tetherlm.prompts.columns import Columns, final_reply
 from tetherlm.prompts.lookup import MISSING, Column, as_text, name_of, shown, value_at
-from tetherlm.readers.messages import Message, as_list, messages_in_text, parse_json, read_messages, truth_of
-from tetherlm.readers.names import ANSWER_NAMES, CHAT_COLUMN_NAMES, REPLY_NAMES, TOOLS_NAMES, fold
+from tetherlm.readers.messages import Message, as_list, messages_in_text, parse_json, role_of, truth_of
+from tetherlm.readers.names import (
+    ANSWER_NAMES,
+    ANY_ANSWER_NAME,
+    CHAT_COLUMN_NAMES,
+    REPLY_NAMES,
+    TOOLS_NAMES,
+    fold,
+)
 from tetherlm.readers.records import Record
 from tetherlm.settings import ColumnOptions
 from tetherlm.text import excerpt
 
 _CONVERSATIONS = ("messages", "conversations", "conversation")
+_ROWS_TO_A_CLASS = 5
 
 
 class ExampleColumns(Columns):
@@ -27,15 +36,12 @@ class ExampleColumns(Columns):
         self._answer_is_named = options.answer_column is not None
         names = {fold(name) for _, record in located for name in record}
         is_named = options.answer_column or options.prompt_column or options.prompt_template
-        if (
-            {"chosen", "rejected"} <= names
-            and not is_named
-            and names.isdisjoint([*_CONVERSATIONS, *REPLY_NAMES])
-        ):
+        is_pair = {"chosen", "rejected"} <= names and names.isdisjoint(ANY_ANSWER_NAME - {"label"})
+        if is_pair and not is_named and not _has_whole_conversation(*located[0]):
             raise InputError(
-                f"{located[0][0]}: the columns 'chosen' and 'rejected' are a preference pair. Train on both "
-                "with `tetherlm dpo`. To learn only the chosen replies, pass --answer-column chosen, or "
-                "--prompt-column chosen if it holds whole conversations."
+                f"{located[0][0]}: the columns 'chosen' and 'rejected' are a preference pair, which is data "
+                "for dpo (direct preference optimization), not for sft. To learn only the chosen replies, "
+                "pass --answer-column chosen, or --prompt-column chosen if it holds whole conversations."
             )
         if {"parent_id", "role"} <= names:
             raise InputError(
@@ -77,10 +83,20 @@ class ExampleColumns(Columns):
             )
         return whole, kept | {"answer": None}
 
-    def _are_verdicts(self, labels: set[str]) -> bool:
-        """One stray value must not let the bad replies in. Numbers above 1 are classes."""
-        has_classes = any(label.isdecimal() and truth_of(label) is None for label in labels)
-        return not has_classes and (not labels or any(truth_of(label) is not None for label in labels))
+    def _is_verdict(self, label: Column, answer: Column) -> bool:
+        """One stray value must not let the bad replies in. Numbers are classes if the replies name them."""
+        labels = [str(value) for value in self._sample.values(label)]
+        if any(text.isdecimal() and truth_of(text) is None for text in labels):
+            return False
+        replies = [reply["content"] for reply in self._replies]
+        if columns := [answer] if answer else self._called(REPLY_NAMES, ()):
+            replies = list(map(str, self._sample.values(columns[0])))
+        rows = Counter(zip(labels, replies, strict=False))
+        is_one_to_one = set(labels) == {"0", "1"} and len(rows) == len(set(replies)) == 2
+        if is_one_to_one and min(rows.values()) >= _ROWS_TO_A_CLASS:
+            return False
+        given = set(labels) - {"None", ""}
+        return not given or any(truth_of(text) is not None for text in given)
 
     def _usual_prompt(self, answer: Column) -> tuple[Column, Column]:
         """With no answer anywhere, a conversation is preferred to a `prompt` that only repeats its start."""
@@ -93,11 +109,13 @@ class ExampleColumns(Columns):
     ) -> str | list[Message]:
         if fold(name_of(self._answer)) == "answers" and any(fold(name) in TOOLS_NAMES for name in record):
             calls = parse_json(given, location)  # In xLAM's layout the answers are calls.
-            if calls and isinstance(calls, list):
+            if calls == []:
+                given = ""
+            elif isinstance(calls, list) and isinstance(calls[0], dict):
                 return [{"role": "assistant", "content": "", "tool_calls": given}]
         turns = messages_in_text(given, location) if isinstance(given, str) else given
         if isinstance(turns, list) and turns and all(isinstance(turn, dict) for turn in turns):
-            messages, asked = read_messages(turns, location, with_weights=True), as_list(prompt)
+            messages, asked = self._conversation(turns, location), as_list(prompt)
             # Some data sets repeat the prompt at the start of the answer.
             messages = messages[len(asked) :] if messages[: len(asked)] == asked else messages
             if any(turn["role"] == "assistant" for turn in messages):
@@ -111,3 +129,12 @@ class ExampleColumns(Columns):
                 "in, or choose another with --answer-column."
             )
         return str(given)
+
+
+def _has_whole_conversation(location: str, record: Record) -> bool:
+    """One that ends with a reply, and so is more than the prompt of a preference pair."""
+    for value in (value for name, value in record.items() if fold(name) in _CONVERSATIONS):
+        turns = messages_in_text(value, location) if isinstance(value, str) else value
+        if isinstance(turns, list) and turns and role_of(turns[-1]) == "assistant":
+            return True
+    return False

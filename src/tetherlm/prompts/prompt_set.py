@@ -165,8 +165,8 @@ class _Loading:
                 f"{name}: every row's label marks its reply as bad, so nothing is left to learn."
             )
         if self.rejected:
-            logger.info(
-                "%s: left out %d of %d rows, whose label marks the reply as bad.",
+            logger.warning(
+                "%s: left out %d of %d rows, whose label marks a bad reply. If it is a class, rename it.",
                 name,
                 self.rejected,
                 self.rows,

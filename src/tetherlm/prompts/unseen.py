@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from tetherlm.prompts.lookup import Column
-from tetherlm.readers.messages import role_of
-from tetherlm.readers.names import ANY_ANSWER_NAME, CHAT_COLUMN_NAMES, fold
+from tetherlm.readers.messages import read_history, role_of
+from tetherlm.readers.names import ANY_ANSWER_NAME, CHAT_COLUMN_NAMES, SYSTEM_NAMES, fold
 from tetherlm.readers.records import Record
 
 # A reference that was not chosen as the answer may well be a passage.
@@ -23,6 +23,7 @@ _UNSPACED_LETTER = re.compile("[\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff]")  # Th
 
 
 class Row(NamedTuple):
+    location: str
     record: Record
     prompt_text: str
     answer_text: str
@@ -39,7 +40,7 @@ def unseen_text(rows: Iterable[Row], used: Collection[Column]) -> dict[Column, l
     columns: dict[Column, list[list[_Leaf]]] = defaultdict(list)
     for row in rows:
         leaves: dict[Column, list[_Leaf]] = defaultdict(list)
-        elsewhere = [(name,) for name, value in row.record.items() if _is_used_elsewhere(name, value)]
+        elsewhere = [(name,) for name in row.record if name == "environment" or _reaches_template(row, name)]
         for leaf in _leaves(row.record, (), {*used, *elsewhere}):
             if leaf.place[0] == "metadata" and not _WORDS.search(leaf.text):
                 continue  # Generators such as reasoning-gym keep a problem's numbers there.
@@ -50,9 +51,12 @@ def unseen_text(rows: Iterable[Row], used: Collection[Column]) -> dict[Column, l
     return {column: _fields(column, cells) for column, cells in columns.items() if _is_text(cells)}
 
 
-def _is_used_elsewhere(name: str, value: object) -> bool:
-    is_prose = fold(name) == "history" and isinstance(value, str) and not value.startswith("[")
-    return name == "environment" or (fold(name) in CHAT_COLUMN_NAMES and not is_prose)
+def _reaches_template(row: Row, name: str) -> bool:
+    if fold(name) == "history":
+        return bool(read_history(row.record[name], row.location))
+    return (
+        isinstance(row.record[name], str) if fold(name) in SYSTEM_NAMES else fold(name) in CHAT_COLUMN_NAMES
+    )
 
 
 def _leaves(value: Any, place: Column, used: set[Column], is_lettered: bool = False) -> Iterator[_Leaf]:

@@ -24,7 +24,7 @@ _ROLES = {
     _CALL_ROLE: "assistant",
 }
 # Other fields are notes for people, which no chat template reads.
-_FIELDS = {
+FIELDS = {
     **{name: name for name in ("role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content")},
     "from": "role",
     "value": "content",
@@ -66,9 +66,21 @@ def read_messages(turns: list[Any], location: str, with_weights: bool = False) -
     return messages
 
 
+def read_history(value: object, location: str) -> list[Message]:
+    """From pairs of texts or from messages, as context only. Any other value is no conversation."""
+    turns = parse_json(value, location)
+    if not isinstance(turns, list):
+        return []
+    if all(isinstance(pair, list) and list(map(type, pair)) == [str, str] for pair in turns):
+        roles = ("user", "assistant")
+        turns = [{"role": roles[side], "content": pair[side]} for pair in turns for side in (0, 1)]
+    messages = read_messages(turns, f"{location}: history") if any(map(role_of, turns)) else []
+    return [message | {"weight": 0} for message in messages]
+
+
 def read_calls(value: Any, where: str) -> list[dict[str, Any]]:
     """One tool call or several, as values or as JSON text, in the shape that chat templates take."""
-    calls, read = parse_json(value, where), []
+    calls, read = parse_json(value, where) or [], []
     for call in calls if isinstance(calls, list) else [calls]:
         function = (call.get("function") or call) if isinstance(call, dict) else None
         fields = function if isinstance(function, dict) else {}
@@ -126,13 +138,14 @@ def _message(turn: Any, where: str) -> Message:
     message = {
         name: value
         for key, value in fields.items()
-        if value is not None and (name := _FIELDS.get(key) or _FIELDS.get(fold(key)))
+        if value is not None and (name := FIELDS.get(key) or FIELDS.get(fold(key)))
     }
     for key, value in fields.items():
-        if value and (name := _OTHER_SPELLINGS.get(fold(key))) and not message.get(name):
+        name = _OTHER_SPELLINGS.get(fold(key))
+        if name and not message.get(name) and value is not True and without_nulls(value):
             message[name] = value
-    if message.get("reasoning_content"):
-        message["reasoning_content"] = _text(message["reasoning_content"], where)
+    if "reasoning_content" in message:
+        message["reasoning_content"] = _text(message["reasoning_content"] or "", where)
     if message.get("tool_calls") or message.get("reasoning_content"):
         message.setdefault("content", "")
     if "role" not in message or "content" not in message:

@@ -26,7 +26,8 @@ def migrate_record(record: Stored) -> Stored:
         has_classes = name == "tools" and identity.get("environment_factory")
         if has_classes or any(label.startswith(("python:", "environment:")) for label in labels):
             unchecked.append(f"{name}_fingerprint")
-    return record | {"identity": identity | {"unchecked": unchecked}}
+    # With `old_rows`, jobs/migrations.py reads the data as that release did.
+    return record | {"identity": identity | {"unchecked": unchecked, "old_rows": True}}
 
 
 def migrate_manifest(manifest: Stored) -> Stored:

@@ -14,7 +14,7 @@ from tetherlm.errors import InputError
 from tetherlm.models.io.source import ModelSource
 from tetherlm.ops.episode import Episode
 from tetherlm.progress import Progress
-from tetherlm.prompts.examples import ExampleColumns
+from tetherlm.prompts.columns import Columns
 from tetherlm.prompts.prompt_set import Prompt, PromptSet, load_prompts
 from tetherlm.settings import SftSettings
 
@@ -57,7 +57,9 @@ class ExampleLoader:
         self._settings, self._source, self._chat = settings, source, chat
         self._limit, self.lengths = settings.max_length or source.limit, Lengths()
 
-    def load(self, examples: object, stack: ExitStack, progress: Progress) -> Examples:
+    def load(
+        self, examples: object, columns: type[Columns], stack: ExitStack, progress: Progress
+    ) -> Examples:
         """`stack` closes the result."""
         file = EpisodeFile(stack.enter_context(tempfile.TemporaryFile()))  # noqa: SIM115
         loaded = load_prompts(
@@ -65,7 +67,7 @@ class ExampleLoader:
             self._settings,
             accept=lambda rows: [self._encode(row, file) for row in rows],
             on_progress=lambda rows: progress("Checking examples", rows),
-            columns=ExampleColumns,
+            columns=columns,
         )
         if loaded.skipped:
             log.warning(

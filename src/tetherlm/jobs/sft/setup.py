@@ -6,12 +6,14 @@ from itertools import groupby
 from transformers import PreTrainedTokenizerBase
 
 from tetherlm.chat.format import ChatFormat
+from tetherlm.jobs.migrations import columns_for
 from tetherlm.jobs.sft.examples import ExampleLoader
 from tetherlm.jobs.sft.step import SftJob
 from tetherlm.memory.plan import EPISODE_BYTES, GIVEN_TOKEN_BYTES, Workload
 from tetherlm.models.io.source import ModelSource
 from tetherlm.ops.episode import Episode
 from tetherlm.progress import Callback, Progress
+from tetherlm.prompts.examples import ExampleColumns
 from tetherlm.runs.result import DryRun, RunResult
 from tetherlm.settings import SftSettings
 from tetherlm.trainer.loading import ModelSpec
@@ -33,11 +35,12 @@ def train_sft(
         chat = source.chat_format(settings, run.started)
         run.require_settings(settings, model=source.name)
         loader = ExampleLoader(settings, source, chat)
-        examples = loader.load(settings.examples, run.stack, run.progress)
-        run.require_same(examples_fingerprint=examples.rows.fingerprint)
+        with columns_for(run, chat, ExampleColumns) as columns:
+            examples = loader.load(settings.examples, columns, run.stack, run.progress)
+            run.require_same(examples_fingerprint=examples.rows.fingerprint)
         held_out = None
         if settings.eval_examples is not None:
-            held_out = loader.load(settings.eval_examples, run.stack, run.progress)
+            held_out = loader.load(settings.eval_examples, columns, run.stack, run.progress)
         schedule = Schedule.of(
             settings, settings.num_train_epochs, math.ceil(len(examples.rows) / settings.batch_size)
         )
