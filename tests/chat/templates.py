@@ -66,6 +66,9 @@ WRITTEN = {
         "<tool_calls>[\n{% for c in m.tool_calls %}" + _JSON_CALL + "{{ '' if loop.last else ',\n' }}"
         "{% endfor %}\n]</tool_calls>"
     ),
+    "opens a call with arrows": _with_calls(
+        "{% for c in m.tool_calls %}>>>{{ c.function.name }}\n{{ c.function.arguments | tojson }}{% endfor %}"
+    ),
     "joins calls with nothing": _with_calls("{% for c in m.tool_calls %}" + _JSON_CALL + "{% endfor %}"),
     "needs a list of tools": "{{ tools | length }}"
     + _with_calls(_JSON_CALL.join(("{% for c in m.tool_calls %}", "{% endfor %}"))),

@@ -12,9 +12,9 @@ from tetherlm.errors import InputError
 _SENTINEL = re.compile(r"sentinel_\d+_[a-z]+_\d+_")
 _TOOLS_FIX = f"Pass --chat-template-path {CHATML_TOOLS}."
 _PARTS = {
-    "content": ("text", "Give that text a turn of its own, or pass another --chat-template-path."),
-    "reasoning": ("reasoning", "Remove it, move it into the content, or change --chat-template-kwargs."),
-    "call": ("tool calls", _TOOLS_FIX),
+    "content": ("an assistant's text", "Give it a turn of its own, or pass another --chat-template-path."),
+    "reasoning": ("an assistant's reasoning", "Remove it, move it into the content, or change the template."),
+    "call": ("an assistant's tool calls", _TOOLS_FIX),
 }
 
 
@@ -38,9 +38,8 @@ class ContentCheck:
         # A template may also act on what the text says. It is free to move spaces and the reasoning's tags.
         learned = self._layout.sub("", unguarded(reply))
         pieces = [("content", turn["content"]), ("reasoning", turn.get("reasoning_content") or "")]
-        for part, text in pieces + [
-            ("call", call["function"]["name"]) for call in turn.get("tool_calls", ())
-        ]:
+        pieces += [("call", call["function"]["name"]) for call in turn.get("tool_calls", ())]
+        for part, text in pieces:
             if self._layout.sub("", text) not in learned:
                 raise _refusal(prompt, "drops or changes part of", turn, part)
 
@@ -65,9 +64,8 @@ class ContentCheck:
             learned = _SENTINEL.findall(self._turns.split(context, twin[:-1], twin[-1], prompt)[1])
             for part, own in sentinels[-1].items():
                 if any(learned.count(sentinel) != 1 for sentinel in own):
-                    raise _refusal(
-                        prompt, "repeats" if set(own) <= set(learned) else "leaves out", turn, part
-                    )
+                    fault = "repeats" if set(own) <= set(learned) else "leaves out"
+                    raise _refusal(prompt, fault, turn, part)
             if len(learned) > sum(map(len, sentinels[-1].values())):
                 raise InputError(
                     f"{prompt.location}: the chat template writes another message's text inside an "
@@ -95,9 +93,6 @@ def _planted(message: Message, sentinels: dict[str, list[str]]) -> Message:
 
 
 def _refusal(prompt: ChatPrompt, fault: str, message: Message, part: str) -> InputError:
-    name, fix = _PARTS[part]
-    if message["role"] != "assistant":
-        return InputError(
-            f"{prompt.location}: the chat template {fault} a {message['role']} message. {_TOOLS_FIX}"
-        )
-    return InputError(f"{prompt.location}: the chat template {fault} an assistant's {name}. {fix}")
+    role = message["role"]
+    name, fix = _PARTS[part] if role == "assistant" else (f"a {role} message", _TOOLS_FIX)
+    return InputError(f"{prompt.location}: the chat template {fault} {name}. {fix}")

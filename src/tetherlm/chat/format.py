@@ -135,7 +135,7 @@ class ChatFormat:
         if messages is None:
             assert isinstance(prompt.prompt, str)
             return Rendered(prompt.prompt, self._opening if self._text_needs_opening else [])
-        messages = self._template.prepare(messages, prompt.location)
+        messages = self._template.prepare_data(messages, prompt.location)
         continues = is_unfinished(messages)
         options = {"add_generation_prompt": not continues, "continue_final_message": continues}
         text = self._template.render(messages, prompt, **options)
@@ -193,10 +193,8 @@ class ChatFormat:
             encoder = SftEncoder(self._turns, self._check if self.checks_content else None)
             episodes = encoder.episodes(messages, answer, prompt, limit)
         unknown = self.codec.tokenizer.unk_token_id
-        learns_unknown = any(
-            unknown in one.completion_ids and unknown in one.sampled_ids for one in episodes or ()
-        )
-        if learns_unknown and unknown not in self.end_ids and self.checks_content:
+        is_checked = self.checks_content and unknown is not None and unknown not in self.end_ids
+        if is_checked and any(unknown in one.sampled_ids for one in episodes or ()):
             raise InputError(
                 f"{example.location}: the model's vocabulary lacks some of this text, so it would learn to "
                 "write its unknown token there. Change that text, or use another model."
@@ -209,8 +207,7 @@ class ChatFormat:
         if with_tools and not self.shows_tools:
             raise InputError(f"This model's chat template cannot show tools. {_TOOLS_FIX}")
         prompt = ChatPrompt(trials.QUESTION, "A trial conversation", trials.TOOLS)
-        cases = {"tool": trials.CALLING} if with_tools else {}
-        for role, reply in (cases | ({"user": trials.SAYING} if with_replies else {})).items():
+        for role, reply in [("tool", trials.CALLING)] * with_tools + [("user", trials.SAYING)] * with_replies:
             message = {"role": role, "content": trials.RESULT}
             if trials.RESULT not in self._turns.after_reply([], reply, [message], prompt):
                 raise InputError(

@@ -34,8 +34,9 @@ class ReplyParser:
             calling = [tags[1] + json.dumps(trials.CALL) + tags[2]]
         self._syntax: CallSyntax | None = None
         with suppress(*MALFORMED):
-            self._syntax = CallSyntax([text for text in calling if trials.KEY in text], double)
-            saying += [self._syntax.extract(text, ())[0] for text in calling]
+            syntax = CallSyntax([text for text in calling if trials.KEY in text], double)
+            saying += [syntax.extract(text, ())[0] for text in calling]
+            self._syntax = syntax  # It has read the trials back.
         # What the template writes around a turn's content is no part of that.
         pieces = {
             piece.strip() for text in saying for piece in any_of([TEXT, turns.header.strip()]).split(text)

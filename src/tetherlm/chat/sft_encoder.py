@@ -36,7 +36,7 @@ class SftEncoder:
             replies = [started | replies[0] | {"content": prefill + replies[0]["content"]}, *replies[1:]]
         if replies:
             messages = [message | {"weight": 0} for message in messages]
-        messages = self._template.prepare([*messages, *replies], prompt.location)
+        messages = self._template.prepare_data([*messages, *replies], prompt.location)
         # A conversation's very first message follows no prompt, so it is only context.
         places = [
             at for at, one in enumerate(messages) if at and one["role"] == "assistant" and "weight" not in one

@@ -10,21 +10,10 @@ from itertools import chain, combinations
 
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
+from tetherlm.chat import trials
 from tetherlm.chat.messages import ChatPrompt, Message, Messages, link_calls, untagged
 from tetherlm.chat.text_codec import Guard, TextCodec
-from tetherlm.chat.trials import (
-    ANSWERING,
-    ASKING,
-    CALL,
-    CALLING,
-    CALLING_TWICE,
-    KEY,
-    NAME,
-    SAYING,
-    TEXT,
-    TOOLS,
-    VALUE,
-)
+from tetherlm.chat.trials import ANSWERING, ASKING, CALL, CALLING, KEY, SAYING, TEXT, VALUE
 from tetherlm.errors import InputError
 from tetherlm.files import expand_home
 from tetherlm.readers import read_text
@@ -51,9 +40,9 @@ class ChatTemplate:
         self._adopt(("text parts", "empty tools", "empty reasoning"), TEXT, ASKING, SAYING)
         long_id = CALLING | {"tool_calls": [CALL | {"id": "a_long_trial_id"}]}
         self._adopt(("short ids", "text arguments"), VALUE, ASKING, long_id, ANSWERING)
-        self.shows_tools = NAME in self.trial(ASKING, tools=True)
+        self.shows_tools = trials.NAME in self.trial(ASKING, tools=True)
         self.shows_calls = VALUE in self.trial(ASKING, CALLING)
-        self.shows_parallel_calls = self.trial(ASKING, CALLING_TWICE).count(VALUE) > 1
+        self.shows_parallel_calls = self.trial(ASKING, trials.CALLING_TWICE).count(VALUE) > 1
 
     def guard_in_own_turns(self, ends: Collection[str]) -> None:
         """A system or assistant turn may hold tags, such as [THINK], but no token that frames a turn."""
@@ -61,10 +50,13 @@ class ChatTemplate:
         own = (*ends, self.tokenizer.eos_token, self.tokenizer.bos_token)
         self.guarded = Guard([text for text in self.codec.special_texts if text in frame or text in own])
 
-    def prepare(self, messages: Messages, location: str, reads_tags: bool = True) -> Messages:
+    def prepare(self, messages: Messages, location: str) -> Messages:
         """A whole conversation as `render` takes it, or any part of it."""
-        messages = untagged(messages) if reads_tags and self.shows_calls else messages
         return link_calls(messages, location, "short ids" in self._needs)
+
+    def prepare_data(self, messages: Messages, location: str) -> Messages:
+        """The same for a conversation from a data set, which may hold calls and results as tagged text."""
+        return self.prepare(untagged(messages) if self.shows_calls else messages, location)
 
     def render(self, messages: Messages, prompt: ChatPrompt, **options: bool) -> str:
         """Text for `TextCodec.encode`. `options` are those of `apply_chat_template`."""
@@ -86,11 +78,9 @@ class ChatTemplate:
 
     def trial(self, *messages: Message, tools: bool = False, for_reply: bool = False) -> str:
         """The text of a trial conversation. It is empty if the template refuses that."""
-        prompt = ChatPrompt("", "", TOOLS * (tools or any("tool_calls" in one for one in messages)))
+        prompt = ChatPrompt("", "", trials.TOOLS * (tools or any("tool_calls" in one for one in messages)))
         try:
-            return self.render(
-                self.prepare(list(messages), "", reads_tags=False), prompt, add_generation_prompt=for_reply
-            )
+            return self.render(self.prepare(list(messages), ""), prompt, add_generation_prompt=for_reply)
         except InputError:
             return ""
 

@@ -37,13 +37,12 @@ class CallSyntax:
         spans = [self._find(text, 0) for text in singles]
         leads = [text[:start] for text, (start, _) in zip(singles, spans, strict=True)]
         shared = min(common_length(leads[0][::-1], lead[::-1]) for lead in leads)
-        opening = re.sub(r"^[^<>]*>", "", leads[0][len(leads[0]) - shared :])  # Two markers may end alike.
-        closing = singles[0][spans[0][1] :]
+        opening, closing = leads[0][len(leads[0]) - shared :], singles[0][spans[0][1] :]
+        if any(re.search("<[^<>]*$", lead.removesuffix(opening)) for lead in leads):
+            opening = opening.partition(">")[2]  # Two markers may end alike.
         if opening.strip():
-            self._opening, self._closing = (
-                re.compile(_loose(opening).removeprefix(r"\s*")),
-                re.compile(_loose(closing)),
-            )
+            self._opening = re.compile(_loose(opening).removeprefix(r"\s*"))
+            self._closing = re.compile(_loose(closing))
         else:  # With no marker, a call is told from text by its first key, and by ending the reply.
             first_key = _expect(re.compile(r'\{\s*("\w+")'), singles[0], spans[0][0])[1]
             self._opening = re.compile(rf"(?=\{{\s*{first_key})")

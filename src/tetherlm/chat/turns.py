@@ -73,9 +73,7 @@ class TurnFormat:
             stand_in = CALLING | {"tool_calls": calls}
         # Some templates write the tools before the last user turn, but the model has seen them already.
         prompt = prompt if reply.get("tool_calls") else prompt._replace(tools=())
-        conversation = template.prepare(
-            [*system, ASKING, stand_in, *messages], prompt.location, reads_tags=False
-        )
+        conversation = template.prepare([*system, ASKING, stand_in, *messages], prompt.location)
         text = template.render(conversation, prompt, add_generation_prompt=True).partition(TEXT)[2]
         closing = self._closings.search(text)
         return text[closing.start() :] if closing else ""

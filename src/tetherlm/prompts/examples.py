@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tetherlm.errors import InputError
 from tetherlm.prompts.columns import Columns, final_reply
-from tetherlm.prompts.lookup import MISSING, Column, as_text, name_of, shown, value_at
+from tetherlm.prompts.lookup import MISSING, Column, name_of, shown, value_at
 from tetherlm.readers.messages import Message, as_list, messages_in_text, parse_json, role_of, truth_of
 from tetherlm.readers.names import (
     ANSWER_NAMES,
@@ -120,10 +120,7 @@ class ExampleColumns(Columns):
             messages = messages[len(asked) :] if messages[: len(asked)] == asked else messages
             if any(turn["role"] == "assistant" for turn in messages):
                 return messages
-        if (
-            isinstance(given, list | dict | bool)
-            or not as_text(given, self._answer, location, record).strip()
-        ):
+        if isinstance(given, list | dict | bool) or not str(given).strip():
             raise InputError(
                 f"{location}: column {shown(self._answer)} holds no text or assistant turn to learn. Fill it "
                 "in, or choose another with --answer-column."

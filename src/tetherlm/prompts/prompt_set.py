@@ -165,12 +165,8 @@ class _Loading:
                 f"{name}: every row's label marks its reply as bad, so nothing is left to learn."
             )
         if self.rejected:
-            logger.warning(
-                "%s: left out %d of %d rows, whose label marks a bad reply. If it is a class, rename it.",
-                name,
-                self.rejected,
-                self.rows,
-            )
+            count = f"{self.rejected:,} of {self.rows:,} rows"
+            logger.warning("%s: left out %s, labelled as bad. If `label` is a class, rename it.", name, count)
         if self.skipped + self.rejected == self.rows:
             raise InputError(
                 f"{name}: all {self.skipped:,} {noun} were skipped as too long. Shorten them, or "

@@ -70,9 +70,8 @@ class ExampleLoader:
             columns=columns,
         )
         if loaded.skipped:
-            log.warning(
-                "Skipped %d of %d examples as too long.", loaded.skipped, loaded.skipped + len(loaded)
-            )
+            total = loaded.skipped + len(loaded)
+            log.warning("Skipped %d of %d examples as too long.", loaded.skipped, total)
         return Examples(stack.enter_context(closing(loaded)), file)
 
     def _encode(self, example: Prompt, file: EpisodeFile) -> bool:
@@ -83,11 +82,8 @@ class ExampleLoader:
         if episodes is None or (limit and longest > limit):
             if self._settings.on_long_prompt == "skip":
                 return False
-            fix = (
-                "Raise --max-length"
-                if self._settings.max_length and limit != self._source.limit
-                else "Split it"
-            )
+            can_raise = self._settings.max_length and limit != self._source.limit
+            fix = "Raise --max-length" if can_raise else "Split it"
             count = f"{longest:,} tokens, " * bool(longest)
             raise InputError(
                 f"{example.location}: the example has {count}over the limit of {limit:,} tokens, and is "

@@ -86,9 +86,8 @@ def _untrained_end_tokens(run: Run, source: ModelSource, chat: ChatFormat) -> li
 
 def _marked(episode: Episode, tokenizer: PreTrainedTokenizerBase) -> str:
     text = tokenizer.decode(episode.prompt_ids)
-    for learned, pairs in groupby(
-        zip(episode.completion_ids, episode.mask, strict=True), key=lambda pair: pair[1]
-    ):
+    marked = zip(episode.completion_ids, episode.mask, strict=True)
+    for learned, pairs in groupby(marked, key=lambda pair: pair[1]):
         stretch = tokenizer.decode([token for token, _ in pairs])
         text += f"[[{stretch}]]" if learned else stretch
     return text
