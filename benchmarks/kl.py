@@ -2,7 +2,7 @@
 
     python -m benchmarks.kl [PART ...] [--text SHAKESPEARE] [--results FOLDER] [--plot FILE]
 
-Needs the dev extra. `ngram` needs --text, and `sentiment` and `precision` download small models.
+Needs the dev extra. `ngram` and `lags` need --text, and `sentiment` and `precision` download small models.
 With --results, each training run's figures are kept there, and a second call does not repeat the run.
 """
 
@@ -17,7 +17,7 @@ from statistics import fmean, stdev
 # TRL reports each trainer that is built to the Hub.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
-PARTS = ("gradients", "optimum", "ngram", "sentiment", "precision")
+PARTS = ("gradients", "optimum", "ngram", "lags", "sentiment", "precision")
 SEEDS = (0, 1, 2)
 
 
@@ -106,6 +106,28 @@ def ngram(folder, text):
     return panels
 
 
+def lags(folder, text):
+    """Reward - beta * KL after training on old samples, with no weights and with clipped ratios."""
+    import tetherlm
+    from benchmarks.kl_ngram import STALE_BETA, STALE_LENGTH, Task, tune_stale
+
+    task = Task(tetherlm.pretrain(corpus=text, output_dir=folder / "ngram").model_dir, STALE_LENGTH)
+
+    def cell(lag, clips):
+        runs = [
+            kept(folder, f"lag-{lag}-{clips}-{seed}", tune_stale, task, lag, clips, seed) for seed in SEEDS
+        ]
+        return over_seeds((run["reward"] - STALE_BETA * run["kl"] for run in runs), digits=3)
+
+    best = task.optimum(STALE_BETA)
+    print(f"The optimum: {best['reward'] - STALE_BETA * best['kl']:.3f}")
+    rows = [
+        ["No importance weights", *(cell(lag, False) for lag in (0, 4, 16))],
+        ["PPO's clipped ratios", "", *(cell(lag, True) for lag in (4, 16))],
+    ]
+    print_table(["Update", "Fresh", "4 steps old", "16 steps old"], rows)
+
+
 def precision(folder):
     """The logged KL at the second step, when the weights have moved once at the default learning rate."""
     import tetherlm
@@ -168,7 +190,7 @@ def plot(panels, file):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)}; by default, all")
-    parser.add_argument("--text", type=Path, help="tinyshakespeare, for ngram")
+    parser.add_argument("--text", type=Path, help="tinyshakespeare, for ngram and lags")
     parser.add_argument("--results", type=Path, metavar="FOLDER")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="for ngram's plot")
     parser.add_argument("--sentiment-seeds", type=int, choices=(1, 2, 3), default=1)
@@ -176,8 +198,8 @@ def main():
     parts = set(options.parts or PARTS)
     if not parts <= set(PARTS):
         parser.error(f"the parts are {', '.join(PARTS)}")
-    if "ngram" in parts and not options.text:
-        parser.error("the part ngram needs --text")
+    if parts & {"ngram", "lags"} and not options.text:
+        parser.error("the parts ngram and lags need --text")
     logging.getLogger("tetherlm").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory() as temporary:
         folder = options.results or Path(temporary)
@@ -189,6 +211,8 @@ def main():
             panels = ngram(folder, options.text)
             if options.plot:
                 plot(panels, options.plot)
+        if "lags" in parts:
+            lags(folder, options.text)
         if "sentiment" in parts:
             sentiment(folder, options.sentiment_seeds)
         if "precision" in parts:

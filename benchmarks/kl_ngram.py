@@ -2,18 +2,22 @@
 
 import tempfile
 from itertools import product
+from unittest import mock
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback
 from transformers.modeling_outputs import BaseModelOutput
 
 import tetherlm
+from tetherlm.jobs.grpo.step import GrpoJob
 from tetherlm.ngram import NgramModel
 
 PROMPT, WORD, PAY = "The ", "love", 0.2
 LENGTHS, BETAS = (12, 24, 48), (0.05, 0.075, 0.1)
 GROUPS = 16
 SETTINGS = {"num_generations": 8, "max_steps": 400, "learning_rate": 1e-3, "lr_scheduler_type": "linear"}
+# The runs that compare lags are smaller, since there are 15 of them.
+STALE_LENGTH, STALE_BETA, STALE_SETTINGS = 24, 0.05, {"prompts_per_step": 2, "num_generations": 16}
 
 
 class Task:
@@ -69,8 +73,8 @@ def log_table(model):
     return torch.cat(rows).view(size, size, size, size)
 
 
-def tune(task, kl, beta, seed):
-    options = SETTINGS | {"max_completion_length": task.length, "beta": beta, "seed": seed}
+def tune(task, kl, beta, seed, **changes):
+    options = SETTINGS | {"max_completion_length": task.length, "beta": beta, "seed": seed} | changes
     with tempfile.TemporaryDirectory() as folder:
         if kl == "trl":
             return task.measure(log_table(_in_trl(task, folder, options)))
@@ -84,6 +88,12 @@ def tune(task, kl, beta, seed):
             **options,
         )
         return task.measure(log_table(AutoModelForCausalLM.from_pretrained(result.model_dir)))
+
+
+def tune_stale(task, lag, clips, seed):
+    """With `clips`, PPO's clipped ratios to the sampler are added, which the trainer does only at beta 0."""
+    with mock.patch.object(GrpoJob, "_clips_to_sampler", clips):
+        return tune(task, "k1-reward", STALE_BETA, seed, max_staleness=lag, **STALE_SETTINGS)
 
 
 class _WithBackbone(NgramModel):

@@ -22,7 +22,7 @@ from tetherlm.memory import gauges
 from tetherlm.ops import linear
 
 # The share of the kills that each gets.
-KILLED = {"reuse": 0.3, "lora": 0.15, "agent": 0.15, "sft": 0.1, "ngram": 0.15, "llama": 0.15}
+KILLED = {"reuse": 0.15, "stale": 0.15, "lora": 0.15, "agent": 0.15, "sft": 0.1, "ngram": 0.15, "llama": 0.15}
 WATCHED = ("grpo", "ngram")
 MOST_GROWTH_MIB = 10
 # 16M weights, which is enough for the libraries' caches of shapes to show.

@@ -68,6 +68,7 @@ SCENARIOS = {
     "grpo": _GRPO | {"target_kl": 0.01, "lr_scheduler_type": "cosine", "warmup_steps": 2},
     "reuse": _GRPO | {"num_iterations": 2, "target_kl": 0.01, "dtype": "bfloat16"},
     "lora": _GRPO | {"lora_r": 2},
+    "stale": _GRPO | {"max_staleness": 2},
     "agent": _GRPO | _AGENT | {"lora_r": 2, "num_iterations": 2},
     "own-agent": {
         "agent": summarising,

@@ -20,6 +20,7 @@ PLAIN |= {
     "sft": {},
     "reuse": {"reward": digit_share, "dtype": "float32"},
     "lora": {"reward": digit_share},
+    "stale": {"reward": digit_share},
 }
 
 

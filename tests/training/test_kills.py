@@ -9,7 +9,7 @@ from tests.processes import kill_at_random, start, status_of
 from tests.scenarios import assert_identical, record, train
 
 
-@pytest.mark.parametrize("scenario", ["reuse", "ngram"])
+@pytest.mark.parametrize("scenario", ["reuse", "stale", "ngram"])
 def test_kills_at_random_moments_change_nothing(inputs, unbroken, tmp_path, scenario):
     chance, options = random.Random(scenario), {"max_steps": 14, "save_steps": 1}
     assert all(kill_at_random(chance, inputs, scenario, tmp_path, **options) for _ in range(3))

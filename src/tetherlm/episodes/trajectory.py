@@ -1,7 +1,7 @@
 """The one record that passes from sampling to training, between processes, and into a checkpoint."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from statistics import fmean
 from typing import Any
 
@@ -65,6 +65,17 @@ class Trajectory:
     def k1(self) -> float | None:
         return sum(self.logprobs) - sum(self.ref_logprobs) if self.ref_logprobs else None
 
+    @property
+    def sampler_k1(self) -> float | None:
+        return sum(self.sampler_logprobs) - sum(self.ref_logprobs) if self.ref_logprobs else None
+
+    def to_dict(self) -> dict[str, Any]:
+        """Unlike `dataclasses.asdict`, it does not copy token by token."""
+        episodes = [
+            {one.name: getattr(episode, one.name) for one in fields(Episode)} for episode in self.episodes
+        ]
+        return vars(self) | {"episodes": episodes, "transcript": self.transcript and vars(self.transcript)}
+
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Trajectory":
         episodes = [Episode(**episode) for episode in stored["episodes"]]
@@ -93,9 +104,11 @@ class Group:
         """Whether the rewards alone would move the policy."""
         return any(one.centred_reward and one.weight for one in self.trajectories)
 
+    def to_dict(self) -> dict[str, Any]:
+        return vars(self) | {"trajectories": [trajectory.to_dict() for trajectory in self.trajectories]}
+
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Group":
-        """The reverse of `dataclasses.asdict`."""
         return cls(stored["row"], stored["prompt"], list(map(Trajectory.from_dict, stored["trajectories"])))
 
 

@@ -90,6 +90,7 @@ class RewardSet:
         self._warned_of_tags = False
         self._failures: Counter[str] = Counter()
         self.names = _unique([reward.name for reward in self._rewards])
+        self.are_built_in = all(reward.is_built_in for reward in self._rewards)
         self.labels = [reward.label for reward in self._rewards]
         digests = b"".join(hashlib.sha256(reward.code).digest() for reward in self._rewards)
         self.fingerprint = hashlib.sha256(digests).hexdigest()

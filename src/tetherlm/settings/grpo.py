@@ -6,7 +6,7 @@ from pydantic import model_validator
 
 from tetherlm.errors import InputError
 from tetherlm.settings import types
-from tetherlm.settings.base import Settings, option
+from tetherlm.settings.base import Settings, flag, option
 from tetherlm.settings.shared import TaskOptions
 from tetherlm.settings.training import RunOptions
 from tetherlm.settings.types import LARGEST
@@ -71,6 +71,9 @@ class GrpoSettings(LossOptions, KlOptions, RunOptions, TaskOptions):
     dynamic_sampling: int = option(
         0, "The most extra sampling rounds per step, to replace groups whose rewards all tie.", ge=0
     )
+    max_staleness: int = option(
+        0, "Sample each step's completions this many steps ahead, and train while their rewards run.", ge=0
+    )
     num_train_epochs: float = option(1.0, "Passes over the prompts.", topic="Training", gt=0, le=LARGEST)
     learning_rate: float | None = option(
         None, "The learning rate. By default 1e-6, or 1e-5 with LoRA.", ge=0, le=LARGEST
@@ -107,4 +110,22 @@ class GrpoSettings(LossOptions, KlOptions, RunOptions, TaskOptions):
             raise InputError("At beta 0 a reference has no effect. Set beta above 0, or drop reference.")
         if self.eval_steps is not None and self.eval_prompts is None:
             raise InputError("eval_steps has nothing to evaluate on. Set eval_prompts, or drop eval_steps.")
+        return self
+
+    @model_validator(mode="after")
+    def _allows_staleness(self) -> Self:
+        only_k1 = "only k1 in the plain reward leads to the right optimum on old samples"
+        conflicts = (
+            ("num_iterations", self.num_iterations > 1, "a reused rollout would grow older than that"),
+            ("dynamic_sampling", self.dynamic_sampling, "it needs the rewards before it can sample on"),
+            ("target_kl", self.target_kl, "beta would follow a KL that is several steps old"),
+            ("kl", self.beta and self.kl != "k1-reward", only_k1),
+            ("advantage_function", self.beta and self.advantage_function is not None, only_k1),
+        )
+        for name, is_set, reason in conflicts if self.max_staleness else ():
+            if is_set:
+                raise InputError(
+                    f"max_staleness (--max-staleness) cannot be used with {name} ({flag(name)}): {reason}. "
+                    "Drop one of them."
+                )
         return self

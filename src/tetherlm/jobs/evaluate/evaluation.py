@@ -40,13 +40,15 @@ class Evaluation:
                 greedy.add(groups)
                 self.progress("Evaluating", sampled.prompts + greedy.prompts, total)
         return {
-            "prompts": len(self.prompts),
+            "prompts": sampled.prompts,
             "prompts_fingerprint": self.prompts.fingerprint,
             "num_generations": options.num_generations,
             "sampled": sampled.summary(),
             "greedy": greedy.summary(),
             "pass_at_k": pass_at_k.chances(),
-            "kl": kl / (len(self.prompts) * options.num_generations) if policy.reference else None,
+            "kl": kl / (sampled.prompts * options.num_generations)
+            if policy.reference and sampled.prompts
+            else None,
             "examples": sampled.examples,
         }
 

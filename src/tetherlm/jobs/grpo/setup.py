@@ -62,7 +62,8 @@ def train_grpo(
             settings.trust_remote_code,
             copies_start=settings.beta > 0 and settings.reference is None,
         )
-        trainer = run.open_trainer(spec)
+        data_bytes = spec.workload.data_bytes * (1 + settings.max_staleness)
+        trainer = run.open_trainer(spec._replace(workload=spec.workload._replace(data_bytes=data_bytes)))
         runner = run.stack.enter_context(closing(EpisodeRunner(trainer, task)))
         if settings.dry_run:
             data = {"Prompts": f"{len(prompts):,}, the longest of {spec.workload.prompt_length:,} tokens"}
@@ -110,8 +111,10 @@ def _require_same_settings_and_code(run: Run, settings: GrpoSettings, code: User
 def _trial(runner: EpisodeRunner, prompt: Prompt, options: RolloutOptions) -> dict[str, str]:
     """What a dry run shows of one prompt, which it samples and rewards."""
     with runner.policy.sampling():
-        [group] = runner.policy.world.own(lambda: runner.run([prompt], options).groups)
-    first = group.trajectories[0]
+        groups = runner.policy.world.own(lambda: runner.run([prompt], options).groups)
+    if not groups:
+        return {"A trial completion": f"none, because {prompt.location} was skipped"}
+    first = groups[0].trajectories[0]
     shown = runner.policy.tokenizer.decode(first.episodes[0].prompt_ids)
     facts = {
         f"The first prompt as the model sees it ({prompt.location})": shown,
@@ -120,6 +123,6 @@ def _trial(runner: EpisodeRunner, prompt: Prompt, options: RolloutOptions) -> di
         or "none",
     }
     if runner.task.rules.reads_calls:
-        share = turn_metrics(group.trajectories)["tool_error_share"]
+        share = turn_metrics(groups[0].trajectories)["tool_error_share"]
         facts["Tool errors"] = "no tool was called" if share is None else f"{share:.0%} of the trial's calls"
     return facts

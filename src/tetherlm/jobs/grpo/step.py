@@ -3,7 +3,8 @@
 import logging
 import math
 import time
-from dataclasses import asdict, dataclass, replace
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from tetherlm.episodes.user_code import AdvantageFunction
 from tetherlm.jobs.evaluate.evaluation import Evaluation
 from tetherlm.jobs.grpo.beta import AdaptiveBeta
 from tetherlm.jobs.grpo.metrics import MetricWarnings, rollout_metrics, sample_rows, time_metrics, with_logged
+from tetherlm.jobs.grpo.rollout_queue import RolloutQueue
 from tetherlm.ops.advantages import reward_advantages
 from tetherlm.ops.loss import Objective, row_weights
 from tetherlm.ops.upload import upload
@@ -55,34 +57,51 @@ class GrpoJob:
     evaluation: Evaluation | None
     warnings: MetricWarnings
 
+    def __post_init__(self) -> None:
+        self._queue = RolloutQueue(
+            self.runner,
+            self.settings.max_staleness,
+            lambda rollout: self._prompts_after(self._first_prompt(rollout)),
+            lambda rollout: self._options(rollout, rollout),
+        )
+
     def step(self, done: int, state: Row) -> StepResult:
         settings, beta = self.settings, AdaptiveBeta(*state.get("beta", [self.settings.beta]))
         rollout, iteration = divmod(done, settings.num_iterations)
-        drawn = state.get("prompts_drawn", 0)
-        if iteration:
-            result = RolloutResult(list(map(Group.from_dict, state["rollout"])))
-            of_rollout = {"entropy": state["entropy"]}
-        else:
-            start = drawn if settings.dynamic_sampling else self._first_prompt(rollout)
-            result, drawn, of_rollout = self._roll_out(self._options(rollout, done), start)
-            self._weigh(result.groups)
-        groups, of_update = self._update(result.groups, beta.value, self.schedule.rate(done))
+        drawn, started = state.get("prompts_drawn", 0), time.perf_counter()
+        carried: Row = {}
+        extra: Row = {}
+        with ExitStack() as environments:
+            if iteration:
+                result = RolloutResult(list(map(Group.from_dict, state["rollout"])))
+                extra["entropy"] = state["entropy"]
+            elif settings.max_staleness:
+                result = self._queue.advance(rollout, state.get("ahead", []), environments)
+            else:
+                start = drawn if settings.dynamic_sampling else self._first_prompt(rollout)
+                result, drawn, extra = self._roll_out(self._options(rollout, done), start)
+            if result.groups and not iteration:
+                self._weigh(result.groups)
+            groups, of_update = self._backward(result.groups, beta.value)
+            # Nothing may fail once the weights have changed, or the run could not be saved.
+            if settings.max_staleness:
+                carried["ahead"], sampling_ahead, extra["sampler_gap"] = self._queue.settle()
+                result = RolloutResult.join([result, sampling_ahead], sum)
+        stepping = time.perf_counter()
+        of_update |= self.trainer.optim_step(self.schedule.rate(done))
+        of_update["update_seconds"] += time.perf_counter() - stepping
 
-        epoch = (
-            drawn / len(self.prompts)
-            if settings.dynamic_sampling
-            else (rollout + 1) / self._rollouts_per_epoch
-        )
-        metrics = {"epoch": epoch, **rollout_metrics(groups, beta.value), **of_update, **of_rollout}
-        metrics |= time_metrics(result)
+        epoch = drawn / len(self.prompts) if settings.dynamic_sampling else self._epoch_after(rollout)
+        of_rollout = rollout_metrics(groups, beta.value, is_stale=settings.max_staleness > 0)
+        metrics = {"epoch": epoch, **of_rollout, **of_update, **extra, **time_metrics(result)}
         self.warnings.observe(metrics, done + 1 == self.schedule.total_steps)
-        is_reused = iteration + 1 < settings.num_iterations
-        if settings.target_kl and not is_reused:
+        self.warnings.observe_waiting(result.waited, time.perf_counter() - started, self.runner)
+        if iteration + 1 < settings.num_iterations:
+            carried |= {"rollout": list(map(Group.to_dict, groups)), "entropy": metrics.get("entropy")}
+        elif settings.target_kl and groups:
             beta = beta.adapted(metrics["kl"], settings.target_kl, settings.beta)
-        state = {"beta": list(beta), "prompts_drawn": drawn}
-        if is_reused:
-            state |= {"rollout": list(map(asdict, groups)), "entropy": metrics["entropy"]}
         samples = [] if iteration else sample_rows(groups, done + 1, settings.log_samples)
+        state = {"beta": list(beta), "prompts_drawn": drawn, **carried}
         return StepResult(with_logged(metrics, result.logged, _WRITTEN_BY_THE_LOOP), samples, state)
 
     def _roll_out(self, options: RolloutOptions, drawn: int) -> tuple[RolloutResult, int, Row]:
@@ -121,9 +140,9 @@ class GrpoJob:
         settings, trajectories = self.settings, trajectories_of(groups)
         if function := self.advantage_function:
             by_group = [[one.reward for one in group.trajectories] for group in groups]
-            centred = self.trainer.world.gather(lambda: [one for each in by_group for one in function(each)])[
-                0
-            ]
+            centred, *_ = self.trainer.world.gather(
+                lambda: [one for each in by_group for one in function(each)]
+            )
         else:
             rewards = torch.tensor(
                 [math.nan if one.reward is None else one.reward for one in trajectories], dtype=torch.float64
@@ -139,11 +158,12 @@ class GrpoJob:
         for trajectory, reward, weight in zip(trajectories, centred, weights.tolist(), strict=True):
             trajectory.centred_reward, trajectory.weight = reward, weight
 
-    def _update(self, groups: list[Group], beta: float, learning_rate: float) -> tuple[list[Group], Row]:
-        """Returns the groups, with the log-probs and advantages of their first update, and the metrics."""
+    def _backward(self, groups: list[Group], beta: float) -> tuple[list[Group], Row]:
+        """Finds the gradient. Returns the groups, with their first log-probs and advantages, and metrics."""
         trainer, temperature, started = self.trainer, self.settings.temperature, time.perf_counter()
         objective, own = self._objective(beta), trainer.world.share(groups)
-        episodes, is_first = [group.episodes for group in own], not groups[0].trajectories[0].logprobs
+        episodes = [group.episodes for group in own]
+        is_first = not any(one.logprobs for one in trajectories_of(groups))
         reference = (
             trainer.logprobs(episodes, reference=True, temperature=temperature) if beta and is_first else None
         )
@@ -168,7 +188,10 @@ class GrpoJob:
                 ref = upload(
                     _padded([one.ref_logprobs or one.logprobs for one in group.trajectories]), device
                 )
-            value, clipped = objective.loss(logprobs, old, ref, advantages.float(), mask, weights.float())
+            base = old
+            if self._clips_to_sampler:
+                base = upload(_padded([one.sampler_logprobs for one in group.trajectories]), device)
+            value, clipped = objective.loss(logprobs, base, ref, advantages.float(), mask, weights.float())
             terms[index] = _Terms(old, ref, advantages, clipped)
             return value
 
@@ -176,12 +199,11 @@ class GrpoJob:
         trainer.forward_backward(episodes, loss, temperature=temperature, no_grad=no_grad)
         clipped = sum(_keep(own[index], found, has_reference=beta > 0) for index, found in terms.items())
         shares = trainer.world.gather(lambda: (own, clipped))
-        metrics = trainer.optim_step(learning_rate)
 
         groups = [group for share, _ in shares for group in share]
         trained_tokens = sum(one.sampled_count for one in trajectories_of(groups) if one.weight)
         clip_share = sum(count for _, count in shares) / max(1, trained_tokens)
-        return groups, {"clip_share": clip_share, **metrics, "update_seconds": time.perf_counter() - started}
+        return groups, {"clip_share": clip_share, "update_seconds": time.perf_counter() - started}
 
     def evaluate(self, done: int) -> EvalResult:
         assert self.evaluation
@@ -191,11 +213,22 @@ class GrpoJob:
 
     def summary(self, metrics: Row) -> str:
         kl = "" if metrics["kl"] is None else f"  KL {metrics['kl']:.3f}"
-        return f"reward {number(metrics['reward'])}{kl}  length {metrics['completion_length']:.0f}"
+        return f"reward {number(metrics['reward'])}{kl}  length {metrics['completion_length'] or 0:.0f}"
+
+    @property
+    def _clips_to_sampler(self) -> bool:
+        """With k1 under the current policy, old samples lead to the same optimum without any ratio.
+
+        At beta 0 there is no k1, and PPO's clipped ratios to the sampler correct for their age.
+        """
+        return self.settings.max_staleness > 0 and self.settings.beta == 0
 
     @property
     def _rollouts_per_epoch(self) -> int:
         return math.ceil(len(self.prompts) / self.settings.prompts_per_step)
+
+    def _epoch_after(self, rollout: int) -> float:
+        return (rollout + 1) / self._rollouts_per_epoch
 
     def _first_prompt(self, rollout: int) -> int:
         """Counted over all epochs, each of which may end with a short rollout."""
