@@ -92,6 +92,7 @@ RUNS = {
             "batch_size": 2,
             "learning_rate": 0.01,
         },
+        "grpo-rows": _GRPO | {"model": "agent-model", "prompts": _PROMPT_ROWS},
         "transformer": {"corpus": "corpus", "model": "transformer", "width": 32, "layers": 1, "context": 8},
     },
 }

@@ -12,6 +12,7 @@ from tetherlm.episodes.user_code import UserCode
 from tetherlm.memory.plan import EPISODE_BYTES, SAMPLED_TOKEN_BYTES, Workload
 from tetherlm.models.io.source import ModelSource
 from tetherlm.progress import Progress
+from tetherlm.prompts.columns import Columns
 from tetherlm.prompts.prompt_set import PromptSet, load_prompts
 from tetherlm.rollout.sampling import SamplingParams, StopStrings
 from tetherlm.server.completion import check_chat_template
@@ -50,7 +51,9 @@ class Task:
             options.max_completion_length, chat.end_ids, options.temperature, stops=stops
         )
 
-    def load(self, prompts: object, stack: ExitStack, progress: Progress) -> PromptSet:
+    def load(
+        self, prompts: object, stack: ExitStack, progress: Progress, columns: type[Columns] = Columns
+    ) -> PromptSet:
         """Reads and checks every row. `stack` closes the result."""
         loaded = load_prompts(
             prompts,
@@ -58,6 +61,7 @@ class Task:
             accept=self._checker,
             on_progress=lambda rows: progress("Checking prompts", rows),
             may_be_empty=bool(self.tools.factories),
+            columns=columns,
         )
         stack.enter_context(closing(loaded))
         self.rewards.check_columns(loaded.column_names + ["agent_result"] * bool(self.agent))

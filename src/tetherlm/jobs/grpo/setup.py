@@ -14,7 +14,9 @@ from tetherlm.episodes.user_code import UserCode
 from tetherlm.jobs.evaluate.evaluation import Evaluation
 from tetherlm.jobs.grpo.metrics import MetricWarnings
 from tetherlm.jobs.grpo.step import GrpoJob
+from tetherlm.jobs.migrations import columns_for
 from tetherlm.progress import Callback, Progress
+from tetherlm.prompts.columns import Columns
 from tetherlm.prompts.prompt_set import Prompt
 from tetherlm.report.conversations import transcript
 from tetherlm.report.formatting import number
@@ -44,11 +46,13 @@ def train_grpo(
 
         # As in TRL, an environment may supply every prompt.
         blank = [{"prompt": ""}] * settings.prompts_per_step
-        prompts = task.load(blank if settings.prompts is None else settings.prompts, run.stack, run.progress)
-        run.require_same(prompts_fingerprint=prompts.fingerprint)
+        with columns_for(run, task.chat, Columns) as columns:
+            rows = blank if settings.prompts is None else settings.prompts
+            prompts = task.load(rows, run.stack, run.progress, columns)
+            run.require_same(prompts_fingerprint=prompts.fingerprint)
         held_out = None
         if settings.eval_prompts is not None:
-            held_out = task.load(settings.eval_prompts, run.stack, run.progress)
+            held_out = task.load(settings.eval_prompts, run.stack, run.progress, columns)
         rollouts_per_epoch = math.ceil(len(prompts) / settings.prompts_per_step)
         schedule = Schedule.of(
             settings, settings.num_train_epochs, rollouts_per_epoch, settings.num_iterations
