@@ -11,7 +11,7 @@ from tests import enumerable
 from tests.enumerable import END, A, B, C
 from tests.jobs.grpo.given_rollout import Given, assert_same_gradient, gradient_of, model_with, run_on
 from tests.tiny import stock_logps
-from tetherlm.episodes import player, runner
+from tetherlm.episodes import drivers, runner
 from tetherlm.rewards.calling import Worker
 
 TEMPLATE = "{% for m in messages %}{{ m.content }}{{ '<end>' if m.role == 'assistant' }}{% endfor %}"
@@ -63,7 +63,7 @@ def at_once(work):
 def test_training_ends_at_the_optimum_over_whole_episodes(tmp_path, monkeypatch):
     # Threads would take most of the time here, and their timing would change the rounding.
     monkeypatch.setattr(Worker, "call", lambda _, function: function())
-    for module in (player, runner):
+    for module in (drivers, runner):
         monkeypatch.setattr(module, "in_background", at_once)
     episodes, beta = list(every_episode()), 0.25
     start = log_probabilities(enumerable.model(), episodes)

@@ -10,7 +10,7 @@ import pytest
 import tetherlm
 from tests.scenarios import assert_equal_to_rounding
 from tests.tuning import PROMPTS, digit_share, logged, tune
-from tetherlm.episodes import player
+from tetherlm.episodes import drivers
 from tetherlm.episodes.runner import EpisodeRunner
 from tetherlm.episodes.seeding import Seeding
 from tetherlm.errors import InputError, RewardError
@@ -21,7 +21,7 @@ PATIENCE = 60
 
 @pytest.fixture
 def train(inputs, tmp_path, monkeypatch):
-    monkeypatch.setattr(player, "_PAUSE_SECONDS", (0, 0))
+    monkeypatch.setattr(drivers, "_PAUSE_SECONDS", (0, 0))
 
     def train(name="run", **options):
         tune(inputs / "model", tmp_path / name, **{"max_steps": 1, "max_completion_length": 3} | options)

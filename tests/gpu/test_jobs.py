@@ -26,6 +26,7 @@ class Training(NamedTuple):
     train: object
     path: str = WHOLE_PATH
     dtype: str = "float32"
+    most_waits: int = MOST_WAITS
 
 
 def scenario(name, family=None, shape=None, **changes):
@@ -45,6 +46,18 @@ TRAINING = {
     "an agent with its own loop": Training(scenario("own-agent")),
     "isolated tools": Training(
         scenario("agent", eval_prompts=None, eval_steps=None, num_iterations=1, isolate_tools=True)
+    ),
+    # It also waits for the scores that give the sampler's gap.
+    "old samples, clipped": Training(grpo(max_staleness=1, beta=0, target_kl=None), most_waits=4),
+    "a few episodes at a time": Training(
+        scenario(
+            "agent",
+            eval_prompts=None,
+            eval_steps=None,
+            max_concurrent_episodes=3,
+            reward_concurrency=2,
+            num_iterations=1,
+        )
     ),
     "recurrent layers": Training(grpo("qwen3_5_text", HYBRID, num_generations=2, prompts_per_step=1)),
     "experts": Training(grpo("qwen3_moe", EXPERTS), dtype="bfloat16"),
@@ -79,7 +92,7 @@ def test_training_equals_the_cpus_and_an_update_waits_only_after_its_backward(ca
     assert last_backward >= start
     # The plain path runs the model's own attention, which reads its mask.
     assert case.path == "plain" or outside_rollouts(device.waits[start:last_backward]) == []
-    assert len(waits := outside_rollouts(device.waits[last_backward:end])) <= MOST_WAITS, waits
+    assert len(waits := outside_rollouts(device.waits[last_backward:end])) <= case.most_waits, waits
 
     if case.dtype == "float32":
         train(output_dir=tmp_path / "cpu", device="cpu")

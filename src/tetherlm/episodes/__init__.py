@@ -1,1 +1,1 @@
-"""Prompts to played and rewarded episodes."""
+"""Samples and rewards episodes, with their tools, environments and agents."""

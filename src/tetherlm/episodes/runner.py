@@ -13,8 +13,14 @@ from typing import NamedTuple
 
 from tetherlm.chat.messages import ChatPrompt
 from tetherlm.distributed.world import World
-from tetherlm.episodes.agent_player import AgentEndpoint, AgentPlayer
-from tetherlm.episodes.player import ConversationPlayer, Played, Player, SkippedGroupError, Start
+from tetherlm.episodes.agent_driver import AgentDriver, AgentEndpoint
+from tetherlm.episodes.drivers import (
+    ConversationDriver,
+    EpisodeDriver,
+    EpisodeStart,
+    FinishedEpisode,
+    SkippedGroupError,
+)
 from tetherlm.episodes.rollout_loop import RolloutLoop, Steps, Wait
 from tetherlm.episodes.seeding import Seeding
 from tetherlm.episodes.task import Task
@@ -34,7 +40,7 @@ log = logging.getLogger(__name__)
 _COMPLETIONS_AT_ONCE = 256
 
 # Each trajectory, with its prompt's row.
-Batch = Sequence[tuple[Prompt, Played]]
+Batch = Sequence[tuple[Prompt, FinishedEpisode]]
 Combine = Callable[[list[float]], float]
 
 
@@ -102,13 +108,13 @@ class EpisodeRunner:
         self, prompts: Sequence[Prompt], options: RolloutOptions, stack: ExitStack
     ) -> tuple[RolloutResult, Batch]:
         """The groups, and the trajectories that still need rewards. `stack` closes environments."""
-        started, players = time.perf_counter(), list[Player]()
-        stack.callback(self._close, players)
-        result, played = self.policy.planner.within(
-            "rollout", lambda _: self._play(prompts, options, players)
+        started, drivers = time.perf_counter(), list[EpisodeDriver]()
+        stack.callback(self._close, drivers)
+        result, finished = self.policy.planner.within(
+            "rollout", lambda _: self._run_episodes(prompts, options, drivers)
         )
-        batch: list[tuple[Prompt, Played]] = []
-        for prompt, group in zip(prompts, played, strict=True):
+        batch: list[tuple[Prompt, FinishedEpisode]] = []
+        for prompt, group in zip(prompts, finished, strict=True):
             if group:
                 result.groups.append(Group(prompt.row, group[0].prompt, [one.trajectory for one in group]))
                 batch += [(prompt, one) for one in group if not (one.failed or self._rewards_each)]
@@ -124,11 +130,11 @@ class EpisodeRunner:
     def _rewards_each(self) -> bool:
         return self.keeps_objects and self._limit is not None
 
-    def _play(
-        self, prompts: Sequence[Prompt], options: RolloutOptions, players: list[Player]
-    ) -> tuple[RolloutResult, list[list[Played]]]:
+    def _run_episodes(
+        self, prompts: Sequence[Prompt], options: RolloutOptions, drivers: list[EpisodeDriver]
+    ) -> tuple[RolloutResult, list[list[FinishedEpisode]]]:
         """Returns each prompt's trajectories, or none if it was skipped."""
-        self._close(players)  # An attempt that ran out of memory has used its environments.
+        self._close(drivers)  # An attempt that ran out of memory has used its environments.
         size, total = options.num_generations, len(prompts) * options.num_generations
         at_once = min(total, self._limit or total)
         room = min(total, at_once + size)  # The open episodes may straddle one more group.
@@ -137,20 +143,20 @@ class EpisodeRunner:
         else:
             loop = RolloutLoop(lambda first: self.policy.begin_rollout(first, size, options.params, room))
         waiting = ((index, place) for index in range(len(prompts)) for place in range(size))
-        played: dict[tuple[int, int], Played] = {}
+        finished: dict[tuple[int, int], FinishedEpisode] = {}
         skipped: set[int] = set()
         logs: list[dict[str, float]] = []
 
-        def play_in_turn() -> Steps[None]:
+        def run_in_turn() -> Steps[None]:
             for index, place in waiting:
                 if index in skipped:
                     continue
                 prompt = prompts[index]
                 key = sample_key(*options.seed, prompt.row, place)
-                start = Start(prompt, key, sample_key("environment", *options.seed, prompt.row))
-                players.append(player := self._player(loop, start, options.params))
+                start = EpisodeStart(prompt, key, sample_key("environment", *options.seed, prompt.row))
+                drivers.append(driver := self._driver(loop, start, options.params))
                 try:
-                    played[index, place] = one = yield from player.play()
+                    finished[index, place] = one = yield from driver.run()
                 except SkippedGroupError as reason:
                     self._note_skipped(index, skipped, reason)
                 else:
@@ -159,21 +165,21 @@ class EpisodeRunner:
                         scoring = self.start_rewards([(prompt, one)], options, sample_key("rewards", key))
                         logs.append(_fill_in([(prompt, one)], (yield Wait(scoring, "rewards"))))
                 if self._rewards_each:
-                    yield Wait(in_background(player.close), "resets")
+                    yield Wait(in_background(driver.close), "resets")
 
         for _ in range(at_once):
-            loop.spawn(play_in_turn())
+            loop.spawn(run_in_turn())
         loop.run()
         groups = [
-            [] if index in skipped else [played[index, place] for place in range(size)]
+            [] if index in skipped else [finished[index, place] for place in range(size)]
             for index in range(len(prompts))
         ]
         return RolloutResult(logged=_by_name(logs, fmean), waited=dict(loop.waited)), groups
 
-    def _player(self, loop: RolloutLoop, start: Start, params: SamplingParams) -> Player:
+    def _driver(self, loop: RolloutLoop, start: EpisodeStart, params: SamplingParams) -> EpisodeDriver:
         if self._endpoint:
-            return AgentPlayer(self.task, loop, start, params, self._endpoint)
-        return ConversationPlayer(self.task, loop, start, self.seeding, self._encode)
+            return AgentDriver(self.task, loop, start, params, self._endpoint)
+        return ConversationDriver(self.task, loop, start, self.seeding, self._encode)
 
     def _encode(self, prompt: ChatPrompt) -> list[int]:
         """A prompt that its group shares is encoded once."""
@@ -181,12 +187,12 @@ class EpisodeRunner:
             self._last_encoded = prompt, self.task.chat.encode([prompt])[0]
         return self._last_encoded[1]
 
-    def _close(self, players: list[Player]) -> None:
+    def _close(self, drivers: list[EpisodeDriver]) -> None:
         if self.keeps_objects:
-            wait([in_background(player.close) for player in players])
-            players.clear()
-        while players:
-            players.pop().close()
+            wait([in_background(driver.close) for driver in drivers])
+            drivers.clear()
+        while drivers:
+            drivers.pop().close()
 
     def _note_skipped(self, index: int, skipped: set[int], reason: SkippedGroupError) -> None:
         if index not in skipped:
@@ -197,11 +203,11 @@ class EpisodeRunner:
                 log.warning("%s The prompt was skipped (%d so far).", reason, self._skipped_groups)
 
     def _reward_batch(self, batch: Batch, options: RolloutOptions) -> RewardBatch:
-        rows, played = [row for row, _ in batch], [one for _, one in batch]
-        trajectories = [one.trajectory for one in played]
+        rows, finished = [row for row, _ in batch], [one for _, one in batch]
+        trajectories = [one.trajectory for one in finished]
         ids = [one.completion_ids for one in trajectories]
         return RewardBatch(
-            prompts=[one.prompt for one in played],
+            prompts=[one.prompt for one in finished],
             completions=[one.text for one in trajectories],
             completion_ids=ids,
             finished=[one.finished for one in trajectories],
@@ -212,8 +218,8 @@ class EpisodeRunner:
             completions_with_tags=[one.text_with_tags for one in trajectories],
             special_tokens=SpecialTokens.of(self.policy.tokenizer, ids),
             messages=[one.transcript.messages for one in trajectories if one.transcript] or None,
-            environments=[one.environment for one in played] if self.task.tools.factories else None,
-            agent_results=[one.agent_result for one in played] if self.task.agent else None,
+            environments=[one.environment for one in finished] if self.task.tools.factories else None,
+            agent_results=[one.agent_result for one in finished] if self.task.agent else None,
         )
 
 
@@ -238,10 +244,10 @@ def in_rollouts(prompts: Iterable[Prompt], num_generations: int, world: World) -
 
 def _fill_in(batch: Batch, scores: RewardScores) -> dict[str, float]:
     """Gives the trajectories their rewards, and returns what was given to `log_metric`."""
-    for index, (_, played) in enumerate(batch):
-        played.trajectory.reward = scores.total[index]
-        played.trajectory.rewards = {name: values[index] for name, values in scores.by_function.items()}
-        played.trajectory.extras = {name: values[index] for name, values in scores.extras.items()}
+    for index, (_, finished) in enumerate(batch):
+        finished.trajectory.reward = scores.total[index]
+        finished.trajectory.rewards = {name: values[index] for name, values in scores.by_function.items()}
+        finished.trajectory.extras = {name: values[index] for name, values in scores.extras.items()}
     return scores.metrics
 
 

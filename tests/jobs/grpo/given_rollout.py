@@ -9,7 +9,7 @@ import torch
 
 from tests.tiny import tiny_model, tiny_tokenizer
 from tests.tuning import logged, tune
-from tetherlm.episodes.player import Played
+from tetherlm.episodes.drivers import FinishedEpisode
 from tetherlm.episodes.runner import EpisodeRunner, RolloutResult
 from tetherlm.episodes.trajectory import Trajectory
 from tetherlm.memory.planner import Planner
@@ -65,13 +65,15 @@ def run_on(given, reference, *policies, plan=None, **options):
     model, gradient, step = copy.deepcopy(reference), {}, Optimizer.step
     size = len(given.completions) // len(given.prompts)
 
-    def play(runner, prompts, options, players):
+    def run(runner, prompts, options, drivers):
         rows = [given.rows()[prompt.row * size : (prompt.row + 1) * size] for prompt in prompts]
-        return RolloutResult(), [[played(*row, options.params.end_ids) for row in group] for group in rows]
+        return RolloutResult(), [
+            [episode_of(*row, options.params.end_ids) for row in group] for group in rows
+        ]
 
-    def played(prompt, completion, end_ids):
+    def episode_of(prompt, completion, end_ids):
         episode = Episode(prompt, completion, given.mask, (0.0,) * sum(given.mask or [1] * len(completion)))
-        return Played("", Trajectory([episode], "", finished=completion[-1] in end_ids))
+        return FinishedEpisode("", Trajectory([episode], "", finished=completion[-1] in end_ids))
 
     def note_gradient(optimizer, learning_rate):
         gradient.update({name: weight.grad.clone() for name, weight in model.named_parameters()})
@@ -96,7 +98,7 @@ def run_on(given, reference, *policies, plan=None, **options):
     }
     with (
         tempfile.TemporaryDirectory() as folder,
-        mock.patch.object(EpisodeRunner, "_play", play),
+        mock.patch.object(EpisodeRunner, "_run_episodes", run),
         mock.patch.object(Optimizer, "step", note_gradient),
         mock.patch.object(Planner, "within", lambda memory, _, work: work(plan or memory.plan)),
     ):

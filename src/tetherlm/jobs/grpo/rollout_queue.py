@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import torch
 
-from tetherlm.episodes.player import Played
+from tetherlm.episodes.drivers import FinishedEpisode
 from tetherlm.episodes.runner import Batch, EpisodeRunner, RolloutOptions, RolloutResult, take_scores
 from tetherlm.episodes.trajectory import Group
 from tetherlm.ops.sampling import sample_key
@@ -112,7 +112,7 @@ class RolloutQueue:
             return _Share(result, [], None)
         prompts = {prompt.row: prompt for prompt in self.prompts_of(number)}
         batch = [
-            (prompts[group.row], Played(group.prompt, trajectory))
+            (prompts[group.row], FinishedEpisode(group.prompt, trajectory))
             for group in result.groups
             for trajectory in group.trajectories
         ]

@@ -1,4 +1,4 @@
-"""Plays one trajectory: opens its environment, and takes turns between that and the model."""
+"""Runs one trajectory: opens its environment, and takes turns between that and the model."""
 
 import threading
 from collections.abc import Callable
@@ -24,7 +24,7 @@ _PAUSE_SECONDS = (0.5, 1.0)
 _GRACE_SECONDS = 5.0
 
 
-class Start(NamedTuple):
+class EpisodeStart(NamedTuple):
     """`key` seeds the episode's tokens, and `group_seed` its environment."""
 
     prompt: Prompt
@@ -32,7 +32,7 @@ class Start(NamedTuple):
     group_seed: int
 
 
-class Played(NamedTuple):
+class FinishedEpisode(NamedTuple):
     """A trajectory before its reward. One that has `failed` is left unscored."""
 
     prompt: str | Messages
@@ -46,21 +46,21 @@ class SkippedGroupError(Exception):
     """An episode could not start, and the settings say to go on without its group."""
 
 
-class Player(Protocol):
-    def play(self) -> Steps[Played]: ...
+class EpisodeDriver(Protocol):
+    def run(self) -> Steps[FinishedEpisode]: ...
 
     def close(self) -> None:
         """It is called whatever happened, from any thread, and perhaps again."""
 
 
-class ConversationPlayer:
+class ConversationDriver:
     """For a single turn, tools, and environments. `encode` gives a prompt's token ids."""
 
     def __init__(
         self,
         task: Task,
         loop: RolloutLoop,
-        start: Start,
+        start: EpisodeStart,
         seeding: Seeding,
         encode: Callable[[ChatPrompt], list[int]],
     ) -> None:
@@ -68,7 +68,7 @@ class ConversationPlayer:
         self._sessions, self._is_closed = ExitStack(), threading.Event()
         self._opening: list[Future[object]] = []
 
-    def play(self) -> Steps[Played]:
+    def run(self) -> Steps[FinishedEpisode]:
         task, loop, row = self._task, self._loop, self._start.prompt
         shown = task.chat.prompt_of(row, task.tools.schemas_for(row))
         if task.tools.factories:
@@ -88,7 +88,7 @@ class ConversationPlayer:
                 break
         loop.finish(generation)
         # A method that timed out may still change the environment, so no reward may read that.
-        return Played(
+        return FinishedEpisode(
             shown.prompt, conversation.trajectory(), self._session.environment, self._session.timed_out
         )
 

@@ -1,4 +1,4 @@
-"""Plays one trajectory by running the user's agent against the chat endpoint."""
+"""Runs one trajectory by running the user's agent against the chat endpoint."""
 
 import logging
 import secrets
@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from functools import partial
 
 from tetherlm.episodes.agent import CommandFailedError, Connection
-from tetherlm.episodes.player import Played, SkippedGroupError, Start
+from tetherlm.episodes.drivers import EpisodeStart, FinishedEpisode, SkippedGroupError
 from tetherlm.episodes.rollout_loop import RolloutLoop, Steps, Wait
 from tetherlm.episodes.task import Task
 from tetherlm.episodes.trajectory import Trajectory, Transcript
@@ -47,16 +47,21 @@ class AgentEndpoint:
             log.warning("%s Left unscored (failure %d of the agent).", message, self._failures)
 
 
-class AgentPlayer:
+class AgentDriver:
     def __init__(
-        self, task: Task, loop: RolloutLoop, start: Start, params: SamplingParams, endpoint: AgentEndpoint
+        self,
+        task: Task,
+        loop: RolloutLoop,
+        start: EpisodeStart,
+        params: SamplingParams,
+        endpoint: AgentEndpoint,
     ) -> None:
         self._task, self._start, self._endpoint = task, start, endpoint
         model = ServedModel(task.chat, task.limits.context, task.limits.vocab_size, loop.sample)
         self._session = EpisodeSession(model, params, start.key)
         self._api_key, self._stack = f"sk-{secrets.token_hex(24)}", ExitStack()
 
-    def play(self) -> Steps[Played]:
+    def run(self) -> Steps[FinishedEpisode]:
         agent, row, session = self._task.agent, self._start.prompt, self._session
         assert agent
         self._endpoint.sessions[self._api_key] = session
@@ -71,7 +76,7 @@ class AgentPlayer:
         # An agent that ran out of tokens has no way on, so its error is the model's doing.
         if session.replies and (error is None or (has_ended and session.ran_out)):
             result = None if error else running.result()
-            return Played(row.prompt, self._trajectory(has_returned=not error), agent_result=result)
+            return FinishedEpisode(row.prompt, self._trajectory(has_returned=not error), agent_result=result)
         message = f"The agent {agent.label!r} {self._describe(error, has_ended)} for {row.location}."
         if self._task.options.on_reward_error == "stop":
             fix = "Fix it" if has_ended else "Raise --agent-timeout"
@@ -81,7 +86,7 @@ class AgentPlayer:
         if not session.replies:
             raise SkippedGroupError(message)
         self._endpoint.note_failure(message)
-        return Played(row.prompt, self._trajectory(has_returned=False), failed=True)
+        return FinishedEpisode(row.prompt, self._trajectory(has_returned=False), failed=True)
 
     def close(self) -> None:
         self._endpoint.sessions.pop(self._api_key, None)
