@@ -22,7 +22,7 @@ from tests.episodes.own_agents import ask, branching, result_length
 from tests.episodes.test_optimum import TEMPLATE
 from tests.tiny import stock_logps
 from tests.tuning import logged
-from tetherlm.errors import InputError, RewardError
+from tetherlm.errors import InputError, Interrupted, RewardError
 from tetherlm.memory.plan import Plan
 from tetherlm.memory.planner import Planner
 from tetherlm.rollout.layouts import Prefill
@@ -112,7 +112,7 @@ def test_a_run_resumes_bit_for_bit_whatever_the_order_of_its_requests(train, unb
     scenarios.assert_same_weights(tmp_path, unbroken)
 
 
-@pytest.mark.parametrize("options", [{}, {"max_concurrent_episodes": 2}])
+@pytest.mark.parametrize("options", [{}, {"max_concurrent_episodes": 2, "max_staleness": 1, "max_steps": 2}])
 def test_one_slot_for_all_agents_changes_no_token(train, unbroken, tmp_path, options):
     with mock.patch.object(Planner, "_choose", return_value=Plan(1, 1, 1, 1, 1)):
         train(tmp_path, **options)
@@ -259,7 +259,21 @@ def test_a_command_gets_its_row_and_its_process_group_is_ended(train, tmp_path):
                 time.sleep(0.01)
 
 
-def test_a_dry_run_plays_the_agent(train, tmp_path, capsys):
+def test_sigterm_ends_an_evaluations_commands(train, tmp_path):
+    command = ["sh", "-c", f"echo $$ > {tmp_path / 'pid'}; kill -TERM $PPID; exec sleep 600"]
+    with pytest.raises(Interrupted):
+        tetherlm.evaluate(
+            model=train.model,
+            prompts=["a"],
+            reward="length",
+            agent_command=command,
+            temperature=0,
+            max_completion_length=4,
+        )
+    assert not psutil.pid_exists(int((tmp_path / "pid").read_text()))
+
+
+def test_a_dry_run_tries_the_agent(train, tmp_path, capsys):
     def agent(prompt, base_url, api_key, model):
         messages = [{"role": "system", "content": "be brief"}, {"role": "user", "content": prompt}]
         with OpenAI(base_url=base_url, api_key=api_key) as client:

@@ -13,13 +13,14 @@ from collections.abc import Collection
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from copy import deepcopy
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
-from tetherlm.errors import InputError, RunError, missing_extra
-from tetherlm.rewards.calling import in_background, submit
+from tetherlm.errors import InputError, missing_extra
+from tetherlm.rewards.calling import fill_future, in_background, submit
 from tetherlm.rewards.failure import mask_secrets
 from tetherlm.rewards.loading import LoadedFiles, UserObject, load_object
 from tetherlm.settings import EpisodeOptions
@@ -113,31 +114,15 @@ class CommandAgent:
 
     def start(self, connection: Connection, row: dict[str, object], stack: ExitStack) -> Future[object]:
         """Returns the future of its standard output. Closing `stack` ends it."""
-        names = ("OPENAI_BASE_URL", "OPENAI_API_KEY", "OPENAI_MODEL")
-        variables = os.environ | dict(zip(names, connection[:3], strict=True))
-        try:
-            # Files, since a pipe would stay open for as long as any child lives.
-            output, errors = (stack.enter_context(TemporaryFile()) for _ in range(2))  # noqa: SIM115
-            with TemporaryFile() as given:
-                given.write(json.dumps(row).encode() + b"\n")
-                given.seek(0)
-                process = subprocess.Popen(
-                    self._arguments,
-                    stdin=given,
-                    stdout=output,
-                    stderr=errors,
-                    env=variables,
-                    start_new_session=True,
-                )
-        except OSError as error:
-            raise RunError(
-                f"The agent {self.label!r} could not be started: {error.strerror}. Check the program, or "
-                "lower --max-concurrent-episodes."
-            ) from None
+        # Files, since a pipe would stay open for as long as any child lives.
+        output, errors = (stack.enter_context(TemporaryFile()) for _ in range(2))  # noqa: SIM115
+        # Another thread starts it, where Ctrl-C cannot come between its start and our knowing of it.
+        process: Future[subprocess.Popen[bytes]] = Future()
         stack.callback(_end_group, process)
 
         def run() -> str:
-            status = process.wait()
+            fill_future(process, partial(self._spawn, connection, row, output, errors))
+            status = process.result().wait()
             (file := errors if status else output).seek(0)
             text = file.read().decode(errors="replace")
             if status:
@@ -146,6 +131,18 @@ class CommandAgent:
             return text
 
         return in_background(run)
+
+    def _spawn(
+        self, connection: Connection, row: dict[str, object], output: IO[bytes], errors: IO[bytes]
+    ) -> subprocess.Popen[bytes]:
+        names = ("OPENAI_BASE_URL", "OPENAI_API_KEY", "OPENAI_MODEL")
+        env = os.environ | dict(zip(names, connection[:3], strict=True))
+        with TemporaryFile() as given:
+            given.write(json.dumps(row).encode() + b"\n")
+            given.seek(0)
+            return subprocess.Popen(
+                self._arguments, stdin=given, stdout=output, stderr=errors, env=env, start_new_session=True
+            )
 
 
 Agent = FunctionAgent | CommandAgent
@@ -161,7 +158,9 @@ def load_agent(options: EpisodeOptions, files: LoadedFiles) -> Agent | None:
     return FunctionAgent(load_object(options.agent, "agent", files))
 
 
-def _end_group(process: subprocess.Popen[bytes]) -> None:
+def _end_group(process: Future[subprocess.Popen[bytes]]) -> None:
+    if process.cancel() or process.exception():
+        return
     with suppress(ProcessLookupError, PermissionError):  # macOS refuses to signal a group that has ended.
-        os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
+        os.killpg(process.result().pid, signal.SIGKILL)
+    process.result().wait()

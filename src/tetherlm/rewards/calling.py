@@ -115,11 +115,11 @@ def _interrupt(thread: threading.Thread) -> None:
 def in_background(function: Callable[[], T]) -> Future[T]:
     """Starts it on a new thread, which unlike a pool's does not keep the process from ending."""
     future: Future[T] = Future()
-    threading.Thread(target=_fill, args=(future, function), name="tetherlm-call", daemon=True).start()
+    threading.Thread(target=fill_future, args=(future, function), name="tetherlm-call", daemon=True).start()
     return future
 
 
-def _fill(future: Future[T], function: Callable[[], T]) -> None:
+def fill_future(future: Future[T], function: Callable[[], T]) -> None:
     if future.set_running_or_notify_cancel():
         try:
             future.set_result(function())
@@ -154,7 +154,7 @@ class Worker:
             calls = SimpleQueue()
             in_background(partial(_serve, calls))
         future: Future[object] = Future()
-        calls.put(partial(_fill, future, function))
+        calls.put(partial(fill_future, future, function))
         try:
             return self._result(future, due)
         finally:

@@ -35,4 +35,7 @@ def evaluate(
         params = replace(task.params, top_k=settings.top_k, top_p=settings.top_p)
         write = stack.enter_context(opened_output(None if world.rank else settings.output))
         evaluation = Evaluation(prompts, runner, progress, settings.pass_reward)
-        return evaluation.run(RolloutOptions((settings.seed, "eval"), size, params), write)
+        with world.interrupts:  # SIGTERM then also ends the processes that agents and tools started.
+            figures = evaluation.run(RolloutOptions((settings.seed, "eval"), size, params), write)
+        world.interrupts.raise_if_received()
+        return figures

@@ -114,7 +114,7 @@ def _require_same_settings_and_code(run: Run, settings: GrpoSettings, code: User
 
 def _trial(runner: EpisodeRunner, prompt: Prompt, options: RolloutOptions) -> dict[str, str]:
     """What a dry run shows of one prompt, which it samples and rewards."""
-    with runner.policy.sampling():
+    with runner.policy.world.interrupts, runner.policy.sampling():
         groups = runner.policy.world.own(lambda: runner.run([prompt], options).groups)
     if not groups:
         return {"A trial completion": f"none, because {prompt.location} was skipped"}
