@@ -3,7 +3,7 @@ BIN := .venv/bin
 OLDEST := .venv/oldest
 PYTEST_FLAGS := -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-oldest gpu-check lint lock
+.PHONY: demo test test-oldest gpu-check vllm-check lint lock
 
 demo: .venv/run.stamp
 	$(BIN)/python examples/demo/task.py runs/demo-prompts
@@ -17,6 +17,9 @@ test-oldest: $(OLDEST)/stamp
 
 gpu-check: .venv/dev.stamp
 	$(BIN)/python -m benchmarks.gpu_check $(FLAGS)
+
+vllm-check: .venv/dev.stamp
+	$(BIN)/python -m benchmarks.vllm_check $(VLLM_PYTHON) $(FLAGS)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

@@ -1,6 +1,6 @@
-"""Memory under QLoRA and under sharding: python -m benchmarks.sizes [qlora] [shard] [planned]
+"""Memory under QLoRA and under sharding: python -m benchmarks.sizes [qlora] [shard] [planned] [scale]
 
-The first two are measured on the CPU, with random weights. The last is calculated from shapes, for GPUs.
+The first two are measured on the CPU, with random weights. The others are calculated, for GPUs.
 """
 
 import argparse
@@ -23,6 +23,8 @@ from tetherlm.memory.plan import Workload
 
 SMOLLM2_360M = Shape("llama", 49152, 960, 2560, 32, 15, 5)
 QWEN_32B = Shape("qwen2", 152064, 5120, 27648, 64, 40, 8, tied=False)
+LLAMA_8B = Shape("llama", 128256, 4096, 14336, 32, 32, 8, tied=False)
+LLAMA_70B = Shape("llama", 128256, 8192, 28672, 80, 64, 8, tied=False)
 # So few tokens that the peak is the fixed cost.
 SMALL_STEP = replace(WORKLOADS["cpu"], shape=SMOLLM2_360M, prompts=4, prompt_tokens=(8, 8))
 GIB = 2**30
@@ -92,29 +94,47 @@ def measured(folder, cases):
     print()
 
 
-def planned():
-    workload = Workload(2, 8, 512, 512, keeps_reference=True)
-    ways = {
-        "Every weight, one GPU": (Tuning(0), 1, False),
-        "Every weight, 8 GPUs": (Tuning(0), 8, False),
-        "Every weight, 8 GPUs, `--shard`": (Tuning(0), 8, True),
-        "LoRA of rank 16, one GPU": (Tuning(16), 1, False),
-        "QLoRA of rank 16, one GPU": (Tuning(16, four_bit=True), 1, False),
-    }
+def calculated(shapes, ways):
+    """Each way is a tuning, the number of processes, whether they shard, and whether a server samples."""
     with torch.device("meta"):
-        skeletons = [AutoModelForCausalLM.from_config(shape.config()) for shape in (QWEN_7B, QWEN_32B)]
-    print("| GRPO in bfloat16, GiB a GPU | 7B | 32B |\n|---|---|---|")
-    for name, (tuning, processes, shards) in ways.items():
-        machine = Machine("cuda", torch.bfloat16, processes, shards)
+        skeletons = [AutoModelForCausalLM.from_config(shape.config()) for shape in shapes.values()]
+    print(f"| GRPO in bfloat16, GiB a GPU | {' | '.join(shapes)} |\n|---|---|---|")
+    for name, (tuning, processes, shards, has_server) in ways.items():
+        workload = Workload(2, 8, 512, 512, keeps_reference=True, samples=not has_server)
+        machine = Machine("cuda", torch.bfloat16, processes, shards, outline=shards and has_server)
         least = (forecast(skeleton, tuning, workload, machine).ample / GIB for skeleton in skeletons)
         print(f"| {name} | {' | '.join(f'{size:.1f}' for size in least)} |")
+
+
+def planned():
+    ways = {
+        "Every weight, one GPU": (Tuning(0), 1, False, False),
+        "Every weight, 8 GPUs": (Tuning(0), 8, False, False),
+        "Every weight, 8 GPUs, `--shard`": (Tuning(0), 8, True, False),
+        "LoRA of rank 16, one GPU": (Tuning(16), 1, False, False),
+        "QLoRA of rank 16, one GPU": (Tuning(16, four_bit=True), 1, False, False),
+    }
+    calculated({"7B": QWEN_7B, "32B": QWEN_32B}, ways)
+
+
+def scale():
+    ways = {
+        "LoRA, one GPU": (Tuning(16), 1, False, False),
+        "QLoRA, one GPU": (Tuning(16, four_bit=True), 1, False, False),
+        "LoRA, 8 GPUs, `--shard` and vLLM": (Tuning(16), 8, True, True),
+        "Every weight, 8 GPUs": (Tuning(0), 8, False, False),
+    }
+    for processes in (8, 64):
+        ways[f"Every weight, {processes} GPUs, `--shard`"] = Tuning(0), processes, True, False
+        ways[f"Every weight, {processes} GPUs, `--shard` and vLLM"] = Tuning(0), processes, True, True
+    calculated({"8B": LLAMA_8B, "70B": LLAMA_70B}, ways)
 
 
 def main():
     if sys.argv[1:2] == ["--worker"]:
         work(sys.argv[2], sys.argv[3:])
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["qlora", "shard", "planned"])
+    parser.add_argument("parts", nargs="*", default=["qlora", "shard", "planned", "scale"])
     parts, lora = parser.parse_args().parts, ("--lora-r", "16")
     cases = {
         "qlora": {"LoRA": (1, *lora), "QLoRA": (1, *lora, "--load-in-4bit")},
@@ -126,8 +146,8 @@ def main():
     }
     with tempfile.TemporaryDirectory() as name:
         for part in parts:
-            if part == "planned":
-                planned()
+            if part not in cases:
+                {"planned": planned, "scale": scale}[part]()
                 continue
             in_fresh_process(save_inputs, Path(name))
             measured(Path(name), cases[part])

@@ -10,6 +10,7 @@ import tetherlm
 from tests import scenarios
 from tests.gpu.simulated import WHOLE_PATH, simulated_gpu
 from tests.rewards.test_classifier import save_classifier
+from tests.rollout.vllm_stand_in import StandIn
 from tests.tiny import HYBRID, save_tiny
 from tests.tuning import PROMPTS, logged
 
@@ -37,6 +38,11 @@ def scenario(name, family=None, shape=None, **changes):
     return train
 
 
+def with_vllm(inputs, output_dir, **options):
+    with StandIn(inputs / "model") as server:
+        grpo(vllm_server_base_url=server.url, prompts_per_step=1)(inputs, output_dir, **options)
+
+
 grpo = partial(scenario, "grpo", eval_prompts=None, eval_steps=None)
 TRAINING = {
     "grpo with evaluation": Training(scenario("grpo")),
@@ -62,6 +68,7 @@ TRAINING = {
     "recurrent layers": Training(grpo("qwen3_5_text", HYBRID, num_generations=2, prompts_per_step=1)),
     "experts": Training(grpo("qwen3_moe", EXPERTS), dtype="bfloat16"),
     "the plain path": Training(grpo("bloom", {"num_hidden_layers": 1}), "plain"),
+    "sampling from vLLM": Training(with_vllm),
     "sft": Training(scenario("sft")),
     "sft of an end token's rows": Training(scenario("sft", "llama", BASE_MODEL, lora_r=2)),
     "pretraining a transformer": Training(scenario("llama"), dtype="bfloat16"),
@@ -70,7 +77,8 @@ TRAINING = {
 
 
 def outside_rollouts(waits):
-    return [lines[0] for lines in waits if not any(line.startswith("rollout/") for line in lines)]
+    rollouts = "rollout/", "trainer/weight_sync"
+    return [lines[0] for lines in waits if not any(line.startswith(rollouts) for line in lines)]
 
 
 @pytest.mark.parametrize("case", TRAINING.values(), ids=TRAINING)

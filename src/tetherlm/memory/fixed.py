@@ -16,12 +16,13 @@ _GATHERED_LAYERS = 2
 
 
 class Weights(NamedTuple):
-    """Counts of a model's weights. `gathered` exist at once in a sharded pass."""
+    """Counts of a model's weights. `gathered` exist at once in a sharded pass. `outline` has one layer."""
 
     every: int
     trained: int
     largest_trained: int
     gathered: int
+    outline: int
 
     @classmethod
     def of(cls, module: nn.Module, trained: Collection[str]) -> "Weights":
@@ -29,24 +30,26 @@ class Weights(NamedTuple):
         layers = (part for part in module.modules() if isinstance(part, GradientCheckpointingLayer))
         of_layers = [sum(weight.numel() for weight in layer.parameters()) for layer in layers]
         every, of_trained = sum(sizes.values()), [sizes[name] for name in trained]
-        gathered = every - sum(of_layers) + _GATHERED_LAYERS * max(of_layers, default=0)
+        outside, layer = every - sum(of_layers), max(of_layers, default=0)
+        gathered = outside + _GATHERED_LAYERS * layer
         # To train a few of the output layer's rows takes a copy of it, and that copy's gradient.
         tables = [size for name, size in sizes.items() if name.endswith("token_adapter.base_layer.weight")]
-        return cls(every, sum(of_trained), max([*of_trained, *tables], default=0), gathered)
+        return cls(every, sum(of_trained), max([*of_trained, *tables], default=0), gathered, outside + layer)
 
 
 class Machine(NamedTuple):
-    """`kind` is "cpu" or "cuda"."""
+    """`kind` is "cpu" or "cuda". With `outline`, no process holds the whole model."""
 
     kind: str
     dtype: torch.dtype
     processes: int = 1
     shards: bool = False
+    outline: bool = False
 
 
 def fixed_parts(weights: Weights, workload: Workload, machine: Machine) -> dict[str, int]:
-    """Beyond one whole model in the compute precision."""
-    every, trained, largest, gathered = weights
+    """Beyond one whole model, or its outline, in the compute precision."""
+    every, trained, largest, gathered, outline = weights
     itemsize, processes, on_cpu = machine.dtype.itemsize, machine.processes, machine.kind == "cpu"
     others = {
         "rewards": workload.reward_bytes,
@@ -66,7 +69,7 @@ def fixed_parts(weights: Weights, workload: Workload, machine: Machine) -> dict[
             "gradients": trained * 4 // processes,
             "optimizer": trained * 8 // processes,
             # A pass and a rollout never run together, so the whole model's room serves a pass too.
-            "gathered_layers": max(0, in_a_pass - every * itemsize),
+            "gathered_layers": max(0, in_a_pass - (outline if machine.outline else every) * itemsize),
             **others,
         }
     # On a CPU the first process collects all the moments for a checkpoint.

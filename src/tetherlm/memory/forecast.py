@@ -56,6 +56,8 @@ def forecast(skeleton: PreTrainedModel, tuning: Tuning, workload: Workload, mach
         weights = weights._replace(every=weights.every + added, trained=added)
     quantised = sum(shape.numel() for shape in linear.values()) * tuning.four_bit
     whole = int((weights.every - quantised) * itemsize + quantised * FOUR_BIT_BYTES)
+    if machine.outline:
+        whole = weights.outline * itemsize
     masters_on_cpu = weights.trained * 4 * (itemsize < 4 and machine.kind == "cpu" and not machine.shards)
     fixed = whole + masters_on_cpu + sum(fixed_parts(weights, workload, machine).values())
 
@@ -98,5 +100,6 @@ def fixes_for(trains_all: bool, workload: Workload, machine: Machine) -> list[st
         trains_all and workload.keeps_reference
     )
     if machine.shards:
-        return [*fixes, "use more processes (but each must hold one whole model, to check it and to sample)"]
+        whole = " (but each must hold one whole model, unless a vLLM server samples)" * (not machine.outline)
+        return [*fixes, f"use more processes{whole}"]
     return fixes + ["divide the model among the processes (--shard)"] * (trains_all and machine.processes > 1)

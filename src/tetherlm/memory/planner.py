@@ -50,9 +50,10 @@ class Planner:
         release: Callable[[], None] = lambda: None,
         shards: bool = False,
         reference_token: int = 0,
+        outline: bool = False,
     ) -> None:
         self._model, self.workload, self._device, self.release = model, workload, model.device, release
-        self.machine = Machine(model.device.type, model.dtype, world.size, shards)
+        self.machine = Machine(model.device.type, model.dtype, world.size, shards, outline)
         self._trains_all = bool(trained and model.layers) and model.module is model.stock
         self._weights, self._loaded = Weights.of(model.module, trained), gauges.in_use(model.device)
         self._footprint = Footprint.of(model, bool(trained), workload, reference_token)

@@ -1,5 +1,6 @@
 """The settings of `grpo`."""
 
+import re
 from typing import Literal, Self
 
 from pydantic import model_validator
@@ -13,6 +14,10 @@ from tetherlm.settings.types import LARGEST
 
 KlChoice = Literal["k1-reward", "k3-reward", "k3-loss", "k3-ratio-loss"]
 K3_REWARD_WARNING = "kl='k3-reward' is for experiments: its gradient is biased, and it is known to collapse."
+
+_SERVER_URL = re.compile(
+    r"https?://([^\s/?#\[\]]*@)?([\w.-]+|\[[\da-f:]+\])(?::(\d{1,5}))?(/[\w./-]*)?", re.ASCII
+)
 
 
 def in_reward(kl: str) -> bool:
@@ -74,6 +79,15 @@ class GrpoSettings(LossOptions, KlOptions, RunOptions, TaskOptions):
     max_staleness: int = option(
         0, "Sample each step's completions this many steps ahead, and train while their rewards run.", ge=0
     )
+    vllm_server_base_url: str | None = option(
+        None,
+        "Sample from this `vllm serve`, which must be able to read output_dir.",
+        resumable=True,
+        repr=False,
+    )
+    vllm_server_timeout: float = option(
+        600.0, "Seconds to wait for its answer, and then to keep trying.", resumable=True, gt=0, le=10**6
+    )
     num_train_epochs: float = option(1.0, "Passes over the prompts.", topic="Training", gt=0, le=LARGEST)
     learning_rate: float | None = option(
         None, "The learning rate. By default 1e-6, or 1e-5 with LoRA.", ge=0, le=LARGEST
@@ -90,6 +104,23 @@ class GrpoSettings(LossOptions, KlOptions, RunOptions, TaskOptions):
         resumable=True,
         topic="Rewards",
     )
+
+    @model_validator(mode="after")
+    def _usable_server(self) -> Self:
+        """A field's own validator would show the value, which may hold a key."""
+        if self.vllm_server_base_url is None:
+            return self
+        if not (match := _SERVER_URL.fullmatch(self.vllm_server_base_url)) or int(match[3] or 0) >= 2**16:
+            raise InputError(
+                "vllm_server_base_url (--vllm-server-base-url) is not of the form http://HOST:8000. "
+                "Give any key in VLLM_API_KEY."
+            )
+        if self.load_in_4bit:
+            raise InputError(
+                "vllm_server_base_url cannot be used with load_in_4bit (--load-in-4bit): the server would "
+                "sample from other weights than are trained. Drop one of them."
+            )
+        return self
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -40,7 +40,9 @@ _RENAMED = {
 _DROPPED = {
     "top_p|top_k": "It would make samples off-policy, so only generate and eval have it.",
     "min_p|repetition_penalty|generation_kwargs": "Samples come from the policy's plain softmax.",
-    "use_vllm|vllm_.*|use_transformers_paged|cache_implementation": "Generation needs no server.",
+    "use_vllm|vllm_.*|use_transformers_paged|cache_implementation": (
+        "Generation needs no server. To use one, grpo needs only vllm_server_base_url."
+    ),
     "(gradient|activation)_checkpointing.*|per_device_eval_batch_size": "That is planned, within `memory`.",
     "use_liger.*|torch_compile.*|attn_implementation": "Kernels and compiling are chosen for you.",
     "packing|padding_free|group_by_length": "There is never any padding to save.",

@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -42,6 +44,15 @@ _SMALLEST_FOR_KERNELS = 2**19
 _SMALLEST_FOR_BFLOAT16 = 2**25
 
 
+@dataclass(frozen=True)
+class ServerSpec:
+    """A vLLM server to sample from. It reads the weights from `folder`, which is ours to empty."""
+
+    url: str = field(repr=False)
+    timeout: float
+    folder: Path
+
+
 class ModelSpec(NamedTuple):
     """What to load, and for which work."""
 
@@ -60,6 +71,7 @@ class ModelSpec(NamedTuple):
     in_place: bool = True
     # A new adapter also trains the embedding and output rows of these tokens.
     lora_tokens: Sequence[int] = ()
+    server: ServerSpec | None = None
     # These two are as a run that resumes has stored them.
     causal_class: bool = False
     stored_plan: Mapping[str, object] | None = None
@@ -72,6 +84,8 @@ class TrainableModel(NamedTuple):
     masters: dict[str, Tensor]
     start: dict[str, object]
     fingerprint: str
+    # The real weights, if `model` is only an outline.
+    stored: dict[str, Tensor]
 
 
 def load_frozen(stack: ExitStack, spec: ModelSpec, options: ModelOptions) -> LanguageModel:
@@ -101,7 +115,8 @@ def load_trainable(stack: ExitStack, spec: ModelSpec, options: TrainingOptions) 
         stack.enter_context(returning_freed_memory())
     if options.load_in_4bit and not (options.lora_r or source.is_adapter):
         raise InputError("load_in_4bit (--load-in-4bit) trains only an adapter. Set --lora-r, such as 16.")
-    machine = Machine(device.type, choose_dtype(options.dtype, device), world.size, shards)
+    outline = shards and spec.server is not None
+    machine = Machine(device.type, choose_dtype(options.dtype, device), world.size, shards, outline)
     lora = Lora(
         options.lora_r, options.lora_alpha, options.lora_target_modules, options.seed, spec.lora_tokens
     )
@@ -113,16 +128,15 @@ def load_trainable(stack: ExitStack, spec: ModelSpec, options: TrainingOptions) 
     in_place = spec.in_place and not shards
     loading = LoadOptions(machine.dtype, device, options.load_in_4bit, False, in_place, spec.causal_class)
     with returning_freed_memory():
-        loaded = load_for_training(source, loading, lora, shards)
+        loaded = load_for_training(source, loading, lora, shards, outline)
     model = prepare_model(stack, loaded.module, spec.max_length)
     is_large = sum(weight.numel() for weight in loaded.module.parameters()) >= _SMALLEST_FOR_BFLOAT16
     if HAS_BFLOAT16 and is_large and device.type == "cpu" and options.dtype == "auto":
         log.info("This processor multiplies faster in bfloat16. For that, pass --dtype bfloat16.")
     # A new model's weights follow from its settings, but differ by rounding between processors.
     fingerprint = "ngram" if isinstance(source.loader, RandomInit) else loaded.fingerprint
-    return TrainableModel(
-        model, loaded.masters, stored_start(source, loaded.module, lora, loading), fingerprint
-    )
+    start = stored_start(source, loaded.module, lora, loading)
+    return TrainableModel(model, loaded.masters, start, fingerprint, loaded.stored)
 
 
 def prepare_model(stack: ExitStack, module: nn.Module, longest: int, compiling: bool = True) -> LanguageModel:

@@ -206,8 +206,9 @@ class Policy:
     def exact_kl(self, episodes: Sequence[Episode], temperature: float) -> float:
         """The KL to the reference over the whole vocabulary, summed over every marked position."""
         assert self.reference
+        policy = self.model if self.spec.server else self._whole
         return self.planner.within(
-            "update", partial(_exact_kl, self._whole, self.reference, episodes, temperature)
+            "update", partial(_exact_kl, policy, self.reference, episodes, temperature)
         )
 
     def _open(self, spec: ModelSpec, options: ModelOptions, stack: ExitStack) -> None:
@@ -257,6 +258,7 @@ class Policy:
                 self.sampler.release,
                 shards,
                 self._reference_token,
+                outline=shards and spec.server is not None,
             )
         )
 
@@ -287,7 +289,7 @@ class Policy:
         planned = self.planner.workload
         if self.spec.open_ended:
             self.planner.cover(needed._replace(keeps_reference=planned.keeps_reference))
-        elif planned.samples:
+        elif planned.samples or self.spec.server:
             # A job knows its sizes beforehand, but for the prompts that an environment makes.
             self.planner.cover(planned._replace(prompt_length=needed.prompt_length))
 

@@ -1,7 +1,7 @@
 """Training with the weights, gradients and optimizer state divided among the processes."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -25,16 +25,21 @@ T = TypeVar("T")
 
 
 class ShardedModel(LanguageModel):
-    """A copy of `whole`, with `masters` in place of its weights of the same names.
+    """A copy of `whole`, with `masters`, or else `stored`, in place of its weights of the same names.
 
     With `takes_weights`, `whole` is left hollow, and has weights again only inside `gathered_weights`.
     """
 
     def __init__(
-        self, whole: LanguageModel, masters: dict[str, Tensor], world: World, takes_weights: bool
+        self,
+        whole: LanguageModel,
+        masters: dict[str, Tensor],
+        stored: Mapping[str, Tensor],
+        world: World,
+        takes_weights: bool,
     ) -> None:
         super().__init__(shallow_copy(whole.module), whole.route)
-        self._routes, self._whole, self._world = whole._routes, whole, world
+        self._routes, self.unsharded, self._world = whole._routes, whole.module, world
         self._precisions = precisions(whole.stock, whole.dtype)
         originals = dict(whole.module.named_parameters())
         names: dict[nn.Parameter, str] = {weight: name for name, weight in self.module.named_parameters()}
@@ -45,6 +50,8 @@ class ShardedModel(LanguageModel):
             weight.requires_grad_(name in masters)
             if name in masters:
                 weight.data = masters.pop(name).detach().to(world.device, torch.float32, copy=True)
+            elif name in stored:
+                weight.data = stored[name].to(world.device, weight.dtype, copy=True)
             if takes_weights:
                 originals[name].data = originals[name].new_empty(0)
 
@@ -75,7 +82,7 @@ class ShardedModel(LanguageModel):
     def gathered_weights(self) -> Iterator[None]:
         """Gathers the weights into the whole model, in the compute precision. All processes call this."""
         self.reshard()
-        originals = dict(self._whole.module.named_parameters())
+        originals = dict(self.unsharded.named_parameters())
         try:
             with self._world.exchanging():
                 for name, weight in originals.items():
@@ -85,16 +92,24 @@ class ShardedModel(LanguageModel):
             for weight in originals.values():
                 weight.data = weight.new_empty(0)
 
+    def full_tensors(self, names: Sequence[str]) -> dict[str, Tensor]:
+        state = self.unsharded.state_dict()
+        with self._world.exchanging():
+            return {
+                name: sharding.gathered(self.weights.get(name, state[name]), state[name].dtype)
+                for name in names
+            }
+
     def to_save(
         self, files: AuxiliaryFiles, masters: Mapping[str, Tensor]
     ) -> tuple[nn.Module, Mapping[str, Tensor]]:
         """All processes call this. The first gets the weights, on the host."""
         found: dict[str, Tensor] = {}
         with self._world.exchanging():
-            for name in saved_weights(self._whole.module, files):
+            for name in saved_weights(self.unsharded, files):
                 values = sharding.gathered(self.weights[name], self.weights[name].dtype)
                 found |= {} if self._world.rank else {name: values.cpu()}
-        return self._whole.module, found
+        return self.unsharded, found
 
     def _idle_pass(self, learns: bool) -> None:
         self._is_idling = True

@@ -4,8 +4,8 @@ import itertools
 import math
 import os
 import sys
-from collections.abc import Callable, Collection
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Self
 
@@ -17,6 +17,9 @@ from tetherlm.memory.plan import Plan, Workload
 from tetherlm.models.forward.language_model import LanguageModel
 from tetherlm.models.forward.layers import remove_our_forwards
 from tetherlm.ngram import NgramModel
+from tetherlm.ops.tree import Ids
+from tetherlm.rollout.sampler import Rollout
+from tetherlm.rollout.sampling import SamplingParams
 from tetherlm.settings import ModelOptions, TrainerSettings, TrainingOptions
 from tetherlm.settings.signatures import TrainerKeywords, init_signature_of
 from tetherlm.trainer import saving
@@ -27,6 +30,7 @@ from tetherlm.trainer.policy import Policy
 from tetherlm.trainer.resolve_model import model_source, reference_source
 from tetherlm.trainer.runtime import tuned_process
 from tetherlm.trainer.scoring import Groups, Loss, Scorer, Totals
+from tetherlm.trainer.weight_sync import WeightSync
 
 if TYPE_CHECKING:  # FSDP2 is slow to import.
     from tetherlm.trainer.sharded import ShardedModel
@@ -180,6 +184,21 @@ class Trainer(Policy):
         with self._user_call():
             saving.save_stock_model(self, folder)
 
+    @contextmanager
+    def sampling(self) -> Iterator[None]:
+        """A server gets the current weights here, and keeps them until this is entered after a step."""
+        if self.server:
+            self.server.update()
+        with nullcontext() if self.server else super().sampling():
+            yield
+
+    def begin_rollout(
+        self, prompts: Sequence[Ids], group_size: int, params: SamplingParams, episodes: int = 0
+    ) -> Rollout:
+        if self.server is None:
+            return super().begin_rollout(prompts, group_size, params, episodes)
+        return self.server.sampler.begin(params)
+
     def _open_for_user(self, settings: TrainerSettings, tokenizer: Any, started: datetime) -> None:
         source, trust = model_source(settings, tokenizer), settings.trust_remote_code
         source.limit = min(filter(None, (source.limit, settings.max_length)), default=None)
@@ -213,13 +232,15 @@ class Trainer(Policy):
         if spec.reference and self.reference:
             self.identity["reference_fingerprint"] = spec.reference.fingerprint(self.reference.module)
             self.identity |= spec.reference.identity("reference")
-            self.reference = self._sharded(self.reference, {}) if shards else self.reference
-        whole, masters, self.start, fingerprint = load_trainable(self._stack, spec, options)
+            self.reference = self._sharded(self.reference, {}, {}) if shards else self.reference
+        whole, masters, self.start, fingerprint, stored = load_trainable(self._stack, spec, options)
         self.identity |= {"model_fingerprint": fingerprint, **spec.source.identity()}
         self._plan_memory(whole, options, masters, shards)
 
         if spec.workload.keeps_reference:
-            self.reference = self._sharded(whole, {}, takes_weights=False) if shards else whole.frozen_copy()
+            self.reference = (
+                self._sharded(whole, {}, stored, takes_weights=False) if shards else whole.frozen_copy()
+            )
             self._stack.callback(remove_our_forwards, self.reference.module)
         betas, is_ngram = (options.adam_beta1, options.adam_beta2), isinstance(whole.stock, NgramModel)
         adam = AdamOptions(options.max_grad_norm, options.weight_decay, betas, options.adam_epsilon, is_ngram)
@@ -227,17 +248,24 @@ class Trainer(Policy):
         if shards:
             from tetherlm.trainer.sharded import ShardedOptimizer
 
-            self.model = self._sharded(whole, masters)
+            self.model = self._sharded(whole, masters, stored)
             self.optimizer = ShardedOptimizer(self.model, self.world, adam)
         else:
             self.optimizer = Optimizer(dict(whole.module.named_parameters()), masters, self.world, adam)
         self._stack.enter_context(closing(self.optimizer))
+        self.server = WeightSync(self, spec.server) if spec.server else None
+        if self.server:
+            self._stack.callback(self.server.close)
 
     def _sharded(
-        self, whole: LanguageModel, masters: dict[str, Tensor], takes_weights: bool = True
+        self,
+        whole: LanguageModel,
+        masters: dict[str, Tensor],
+        stored: Mapping[str, Tensor],
+        takes_weights: bool = True,
     ) -> "ShardedModel":
         from tetherlm.trainer.sharded import ShardedModel
 
-        model = ShardedModel(whole, masters, self.world, takes_weights)
+        model = ShardedModel(whole, masters, stored, self.world, takes_weights)
         self._stack.callback(remove_our_forwards, model.module)
         return model

@@ -1,6 +1,7 @@
 """A job's settings as its run stores them, and the inputs that it must not replace."""
 
 import os
+import re
 from collections.abc import Sequence
 
 from tetherlm.errors import InputError
@@ -25,6 +26,8 @@ def fixed_on_resume(settings: RunOptions) -> list[str]:
 
 def described(name: str, value: object) -> object:
     """A setting as run.json shows it: no passwords, and Python objects by their kind."""
+    if isinstance(value, str) and name == "vllm_server_base_url":
+        return re.sub("//.*@", "//", value)
     if isinstance(value, str):
         return redact(value)
     if isinstance(value, list) and all(isinstance(item, str | float) for item in value):

@@ -5,6 +5,7 @@ the background, and again after a resume. Rewards that read an environment canno
 are stored too, and must be in by the end of the step that sampled them.
 """
 
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
@@ -19,7 +20,9 @@ from tetherlm.episodes.runner import Batch, EpisodeRunner, RolloutOptions, Rollo
 from tetherlm.episodes.trajectory import Group
 from tetherlm.ops.sampling import sample_key
 from tetherlm.prompts.prompt_set import Prompt
+from tetherlm.rewards.calling import in_background
 from tetherlm.rewards.reward_set import RewardScores
+from tetherlm.trainer.weight_sync import WeightSync
 from tetherlm.training.job import Row
 
 
@@ -48,6 +51,7 @@ class RolloutQueue:
     # A rollout's prompts over all processes, and its options, by its number.
     prompts_of: Callable[[int], list[Prompt]]
     options_of: Callable[[int], RolloutOptions]
+    server: WeightSync | None
 
     def __post_init__(self) -> None:
         self._world = self.runner.policy.world
@@ -74,12 +78,27 @@ class RolloutQueue:
         return ahead, RolloutResult.join(self._times, sum), trained["sampler_gap"]
 
     def _sample(self, number: int, stack: ExitStack) -> None:
+        """A server samples in the background, until `_store`."""
+        prompts = self._world.own(lambda: self._world.share(self.prompts_of(number)))
+        environments = stack.enter_context(ExitStack())
+
         def sample() -> _Share:
-            prompts = self._world.share(self.prompts_of(number))
-            return self._start_rewards(number, *self.runner.sample(prompts, self.options_of(number), stack))
+            sampled = self.runner.sample(prompts, self.options_of(number), environments)
+            return self._start_rewards(number, *sampled)
 
         with self.runner.policy.sampling():
-            self._shares[number] = self._world.own(sample)
+            if self.server:
+                self._sampling = in_background(sample)
+                stack.callback(self.server.cancel, self._sampling)
+            else:
+                self._shares[number] = self._world.own(sample)
+
+    def _join_sampling(self) -> _Share:
+        started, share = time.perf_counter(), self._sampling.result()
+        # While the episodes waited, the model was updating, except at the end.
+        idle = time.perf_counter() - started
+        share.result.waited = {cause: min(seconds, idle) for cause, seconds in share.result.waited.items()}
+        return share
 
     def _start_rewards(self, number: int, result: RolloutResult, batch: Batch) -> _Share:
         options = self.options_of(number)
@@ -90,6 +109,8 @@ class RolloutQueue:
         return _Share(result, batch, self.runner.start_rewards(batch, options, key))
 
     def _store(self, number: int) -> None:
+        if self.server:
+            self._shares[number] = self._world.own(self._join_sampling)
         share = self._shares[number]
         if self.runner.keeps_objects:
             share = self._shares[number] = _Share(self._world.own(share.rewarded), [], None)

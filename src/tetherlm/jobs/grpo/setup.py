@@ -11,6 +11,7 @@ from tetherlm.episodes.runner import EpisodeRunner, RolloutOptions
 from tetherlm.episodes.task import Task
 from tetherlm.episodes.trajectory import turn_metrics
 from tetherlm.episodes.user_code import UserCode
+from tetherlm.files import expand_home
 from tetherlm.jobs.evaluate.evaluation import Evaluation
 from tetherlm.jobs.grpo.metrics import MetricWarnings
 from tetherlm.jobs.grpo.step import GrpoJob
@@ -22,12 +23,15 @@ from tetherlm.report.conversations import transcript
 from tetherlm.report.formatting import number
 from tetherlm.runs.result import DryRun, RunResult
 from tetherlm.settings import K3_REWARD_WARNING, GrpoSettings
+from tetherlm.trainer.loading import ModelSpec, ServerSpec
 from tetherlm.trainer.resolve_model import model_source
 from tetherlm.training.loop import train
 from tetherlm.training.run import Run, dry_run, open_run
 from tetherlm.training.schedule import Schedule
 
 log = logging.getLogger(__name__)
+
+_FOR_VLLM = ".vllm-weights"
 
 
 def train_grpo(
@@ -66,6 +70,8 @@ def train_grpo(
             settings.trust_remote_code,
             copies_start=settings.beta > 0 and settings.reference is None,
         )
+        if settings.vllm_server_base_url:
+            spec = _with_server(spec, settings, settings.vllm_server_base_url)
         data_bytes = spec.workload.data_bytes * (1 + settings.max_staleness)
         trainer = run.open_trainer(spec._replace(workload=spec.workload._replace(data_bytes=data_bytes)))
         runner = run.stack.enter_context(closing(EpisodeRunner(trainer, task)))
@@ -85,6 +91,14 @@ def train_grpo(
             warnings=MetricWarnings(trainer.model.dtype, has_rewards=bool(code.rewards.names)),
         )
         return train(run, job, callback)
+
+
+def _with_server(spec: ModelSpec, settings: GrpoSettings, url: str) -> ModelSpec:
+    output = expand_home(settings.output_dir).resolve()
+    # A dry run must leave the output folder alone.
+    folder = output.with_name(f".{output.name}{_FOR_VLLM}") if settings.dry_run else output / _FOR_VLLM
+    server = ServerSpec(url, settings.vllm_server_timeout, folder)
+    return spec._replace(server=server, workload=spec.workload._replace(samples=False))
 
 
 def _warn_of_choices(settings: GrpoSettings) -> None:

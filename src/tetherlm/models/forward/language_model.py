@@ -50,7 +50,7 @@ class LanguageModel:
     """`module` needs `layers.our_forwards` on it. `rollout.check.choose_route` finds its `route`."""
 
     def __init__(self, module: nn.Module, route: Route) -> None:
-        self.module = module
+        self.module = self.unsharded = module
         self.stock: PreTrainedModel = without_peft(module)
         self.config = self.stock.config.get_text_config()
         self.head: nn.Linear = self.stock.get_output_embeddings()
@@ -94,6 +94,11 @@ class LanguageModel:
     def gathered_weights(self) -> AbstractContextManager[None]:
         """Inside this, the unsharded model has the current weights, for sampling."""
         return nullcontext()
+
+    def full_tensors(self, names: Sequence[str]) -> dict[str, Tensor]:
+        """These weights or buffers, whole and in the compute precision. All processes call this."""
+        state = self.module.state_dict()
+        return {name: state[name] for name in names}
 
     def to_save(
         self, files: AuxiliaryFiles, masters: Mapping[str, Tensor]

@@ -1,6 +1,7 @@
 """A model on its device, in the compute precision."""
 
 import logging
+import re
 from typing import NamedTuple
 
 import torch
@@ -19,12 +20,14 @@ log = logging.getLogger(__name__)
 class LoadedModel(NamedTuple):
     """`masters` are the trained weights in float32, by name: the model's own where it computes in float32.
 
-    For sharding they are left as they are stored, so that the processes of a machine share them.
+    For sharding they are left as they are stored, so that the processes of a machine share them. If
+    `module` is only an outline, `stored` has all its real weights.
     """
 
     module: nn.Module
     masters: dict[str, Tensor]
     fingerprint: str
+    stored: dict[str, Tensor]
 
 
 def load_for_use(source: ModelSource, dtype: torch.dtype, device: torch.device) -> nn.Module:
@@ -34,9 +37,13 @@ def load_for_use(source: ModelSource, dtype: torch.dtype, device: torch.device) 
 
 
 def load_for_training(
-    source: ModelSource, options: LoadOptions, lora: Lora, for_sharding: bool = False
+    source: ModelSource, options: LoadOptions, lora: Lora, for_sharding: bool = False, outline: bool = False
 ) -> LoadedModel:
-    """`options.dtype` is the compute precision."""
+    """`options.dtype` is the compute precision.
+
+    In an `outline`, all layers of one shape share the first one's weights. It takes little memory, and runs
+    the same code as the model, so it serves the load check and the memory plan.
+    """
     dtype, adapts = options.dtype or torch.float32, bool(lora.rank or source.is_adapter)
     if lora.rank and not source.is_adapter and isinstance(source.loader, FromCheckpoint):
         raise InputError(
@@ -64,7 +71,11 @@ def load_for_training(
             # A copy, since a loaded weight may be a mapping of its file.
             weight.data = weight.data.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         masters[name] = weight if types[weight] == torch.float32 else weight.data
-    return LoadedModel(_to_device(module, dtype, options.device), masters, fingerprint)
+    if not outline:
+        return LoadedModel(_to_device(module, dtype, options.device), masters, fingerprint, {})
+    real = {name: weight.data for name, weight in module.named_parameters()}
+    module = _to_device(module, dtype, options.device, outline)
+    return LoadedModel(module, {name: real[name] for name in masters}, fingerprint, real)
 
 
 def _trained_weights(module: nn.Module, everywhere: bool) -> dict[str, nn.Parameter]:
@@ -104,12 +115,18 @@ def _continue_adapter(module: nn.Module, lora: Lora) -> None:
     )
 
 
-def _to_device(module: nn.Module, dtype: torch.dtype, device: torch.device) -> nn.Module:
-    stock = without_peft(module)
+def _to_device(
+    module: nn.Module, dtype: torch.dtype, device: torch.device, outline: bool = False
+) -> nn.Module:
+    stock, moved = without_peft(module), dict[object, Tensor]()
+    types = precisions(stock, dtype)
     try:
         # Only the weights: buffers such as rotary frequencies keep their precision.
-        for weight, precision in precisions(stock, dtype).items():
-            weight.data = weight.data.to(device, precision)
+        for name, weight in stock.named_parameters():
+            role = (re.sub(r"\.\d+\.", ".", name, count=1), weight.shape) if outline else name
+            if role not in moved:
+                moved[role] = weight.data.to(device, types[weight])
+            weight.data = moved[role]
         for buffer in module.buffers():
             buffer.data = buffer.data.to(device)
     except torch.OutOfMemoryError:

@@ -60,26 +60,35 @@ def save_model(
 ) -> None:
     """Writes `module` in `dtype`, with `masters` in place of the weights of the same names."""
     stock, weights = without_peft(module), saved_weights(module, files)
-    in_use, generation = [weight.data for weight in weights.values()], stock.generation_config
-    types = precisions(stock, dtype)
-    options = {} if stock is module else {"save_embedding_layers": files.adapter_holds_embeddings}
-    if getattr(stock, "is_quantized", None) is False:
-        # It was dequantised. transformers 5.17 would undo that as it saves, and not say so in the config.
-        vars(stock).pop("_weight_conversions", None)
+    in_use, types = [weight.data for weight in weights.values()], precisions(stock, dtype)
     try:
         for name, weight in weights.items():
             weight.data = _rounded(name, masters.get(name, weight).detach(), types[weight])
-        # Published models carry generation settings that transformers loads, but refuses to save.
-        stock.generation_config = GenerationConfig()
-        with no_progress_bars():
-            module.save_pretrained(folder, **options)
+        save_tensors(folder, module, None, files.adapter_holds_embeddings)
     finally:
-        stock.generation_config = generation
         for weight, data in zip(weights.values(), in_use, strict=True):
             weight.data = data
     files.write(folder)
     if patterns := stock._keys_to_ignore_on_load_unexpected:
         _carry_unused(folder, files.weight_files, re.compile("|".join(patterns)))
+
+
+def save_tensors(
+    folder: Path, module: PreTrainedModel, tensors: Mapping[str, Tensor] | None, embeddings: bool = False
+) -> None:
+    """Writes the config, and `tensors` or else all weights, under the names that a checkpoint has."""
+    stock = without_peft(module)
+    options = {} if stock is module else {"save_embedding_layers": embeddings}
+    if getattr(stock, "is_quantized", None) is False:
+        # It was dequantised. transformers 5.17 would undo that as it saves, and not say so in the config.
+        vars(stock).pop("_weight_conversions", None)
+    # Published models carry generation settings that transformers loads, but refuses to save.
+    generation, stock.generation_config = stock.generation_config, GenerationConfig()
+    try:
+        with no_progress_bars():
+            module.save_pretrained(folder, state_dict=tensors, **options)
+    finally:
+        stock.generation_config = generation
 
 
 @contextmanager
