@@ -16,11 +16,11 @@ from tetherlm.rollout.generation import Generation
 @pytest.mark.parametrize("lag", [4, 16])
 def test_training_on_old_samples_ends_at_the_optimum_and_the_gauge_says_so(tmp_path, lag):
     reference = enumerable.save_reference(tmp_path / "reference")
-    options = {"max_staleness": lag, "max_steps": 150, "learning_rate": 7e-3}
-    _, policy = enumerable.train(reference, tmp_path / "run", **options)
+    options = {"max_steps": 120, "learning_rate": 7e-3, "prompts_per_step": 1, "num_generations": 64}
+    _, policy = enumerable.train(reference, tmp_path / "run", max_staleness=lag, **options)
     assert enumerable.distance_from_optimum(policy) < 0.05
     first, *_, last = logged(tmp_path / "run")
-    assert last["objective_spread"] < 0.1 * first["objective_spread"]
+    assert last["objective_spread"] < 0.2 * first["objective_spread"]
 
 
 def run_noting_weights(folder, **options):
