@@ -136,7 +136,8 @@ def _advice_on_waiting(cause: str, runner: EpisodeRunner) -> str | None:
             "A higher --reward-concurrency calls plain reward functions side by side, and a higher "
             "--max-staleness trains while rewards run."
         )
-    if cause == "resets" and any(draws for kind, draws in dict(runner.seeding.draws).items() if kind != "rewards"):
+    draws = runner.seeding.draws | {"rewards": False}
+    if cause == "resets" and any(draws.values()):
         return (
             "They take turns, because the environment or a tool draws from the global random generators. "
             "Draw from random.Random(seed), with the seed that reset() is given."
