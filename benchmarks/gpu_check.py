@@ -27,6 +27,7 @@ from tests import enumerable, scenarios
 from tests.gpu import no_driver
 from tests.models.comparing import routed, starts
 from tests.ops.kernels.twins import flex_on_any_device
+from tests.ops.layer_cases import assert_step_as_plain
 from tests.processes import FORKS, kill_at_random
 from tests.tiny import tiny_model
 from tetherlm.models.forward.language_model import LanguageModel
@@ -70,6 +71,10 @@ def kernel(device, folder, name):
     on_gpu = device == "cuda"
     layers = {QWEN, UNUSUAL} if on_gpu else {UNUSUAL._replace(heads=1, key_heads=1)}
     dtype, vocabulary = (torch.bfloat16, 151_936) if on_gpu else (torch.float32, 300)
+    if name == "decode_layers":
+        sizes = (896, 4864, 14, 2, 64) if on_gpu else (32, 48, 1, 1, 16)
+        assert_step_as_plain(GPU.decode_layers, dtype, [(5, [0, 4]), (2, [1])], sizes, [16] * 7, device)
+        return True, "a layer with LoRA and one without are equal to rounding"
     comparison = KernelCheck(frozenset(layers), vocabulary, LogitTransform(), dtype, torch.device(device))
     with flex_on_any_device():
         error = comparison.error(GPU, name)

@@ -10,8 +10,8 @@ def test_shrunk_on_the_cpu_every_check_passes_and_one_that_dies_stops_no_other(c
     monkeypatch.setattr(gpu_check, "COMPILED", [])  # tests/gpu/test_compile.py has one of these.
     assert gpu_check.main(["--on-cpu"]) == 1
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[4:]]
-    assert [row[1] for row in rows] == ["ok"] * 5 + ["FAILED", "ok", "ok", "ok", "-", "ok", "ok"], rows
-    assert "died with status 3" in rows[5][2]
+    assert [row[1] for row in rows] == ["ok"] * 6 + ["FAILED", "ok", "ok", "ok", "-", "ok", "ok"], rows
+    assert "died with status 3" in rows[6][2]
 
 
 def exit_at_once(*_):

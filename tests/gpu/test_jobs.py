@@ -1,9 +1,11 @@
 """Every job with device="cuda", on the stand-in. A new job or option joins a table here with one line."""
 
 import tempfile
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
 
+import openai
 import pytest
 
 import tetherlm
@@ -13,6 +15,8 @@ from tests.rewards.test_classifier import save_classifier
 from tests.rollout.vllm_stand_in import StandIn
 from tests.tiny import HYBRID, save_tiny
 from tests.tuning import PROMPTS, logged
+from tetherlm.jobs.serve import serve
+from tetherlm.settings import ServeSettings
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "num_hidden_layers": 1}
 # It does not list its template's end token.
@@ -151,8 +155,32 @@ def evaluate(model, **options):
     return tetherlm.evaluate(model=model, reference=other, **options)
 
 
+def served(model, **options):
+    """The second prompt needs a larger cache, and so new graphs."""
+    model, url, stop = save_tiny(model + "-chat", "qwen2", chat=True, num_hidden_layers=1), Future(), Future()
+
+    def ask():
+        try:
+            with openai.OpenAI(base_url=url.result(), api_key="any", max_retries=0) as client:
+                create = partial(client.chat.completions.create, model="any", seed=1)
+                replies = [create(messages=[{"role": "user", "content": "ab" * size}]) for size in (1, 20)]
+            return [reply.choices[0].message.content for reply in replies]
+        finally:
+            stop.set_result(None)
+
+    with ThreadPoolExecutor(1) as pool:
+        replies = pool.submit(ask)
+        try:
+            serve(
+                ServeSettings(model=model, port=0, max_completion_length=5, **options), url.set_result, stop
+            )
+        finally:
+            url.cancel()
+    return replies.result()
+
+
 # Each gives something that can be compared to rounding.
-OTHER_JOBS = {"Trainer": own_loop, "generate": generate, "evaluate": evaluate}
+OTHER_JOBS = {"Trainer": own_loop, "generate": generate, "evaluate": evaluate, "serve": served}
 
 
 @pytest.mark.parametrize("job", OTHER_JOBS.values(), ids=OTHER_JOBS)

@@ -77,13 +77,49 @@ def steered():
     return module
 
 
-@pytest.mark.parametrize(
-    "make",
-    [steered, lambda: tiny_model(hidden_act="gelu"), lambda: adapted(use_dora=True), lambda: adapted(r=65)],
-    ids=["a hook", "gelu", "dora", "a large rank"],
-)
+def steered_at_the_end():
+    module = tiny_model()
+    module.model.register_forward_hook(lambda _, __, output: type(output)(output[0] + 1))
+    return module
+
+
+def with_another_forward():
+    module = tiny_model()
+    module.model.layers[1].mlp.forward = torch.zeros_like
+    return module
+
+
+def pruned(layer, **sizes):
+    """Cuts the weights alone, and leaves `in_features` and `out_features` as they were."""
+    module = tiny_model()
+    for name, weight in module.model.layers[layer].named_parameters():
+        for part, (outputs, inputs) in sizes.items():
+            if part in name:
+                weight.data = weight.data[:outputs, :inputs].contiguous()
+    return module
+
+
+UNFUSED = {
+    "a hook": steered,
+    "a hook on the decoder": steered_at_the_end,
+    "a replaced forward": with_another_forward,
+    "fewer heads in one layer": lambda: pruned(
+        0, q_proj=(16, 32), k_proj=(8, 32), v_proj=(8, 32), o_proj=(32, 16)
+    ),
+    "gelu": lambda: tiny_model(hidden_act="gelu"),
+    "dora": lambda: adapted(use_dora=True),
+    "an adapter on a parameter": lambda: adapted(target_modules=[], target_parameters=["up_proj.weight"]),
+    "a large rank": lambda: adapted(r=65),
+}
+
+
+@pytest.mark.parametrize("make", UNFUSED.values(), ids=UNFUSED)
 def test_layers_that_do_not_fit_use_their_own_forward(make, caplog):
     assert fused_steps(make(), caplog) == 0
+
+
+def test_the_kernels_get_the_sizes_of_the_weights_themselves(caplog):
+    assert fused_steps(pruned(1, gate_proj=(9, 32), up_proj=(9, 32), down_proj=(32, 9)), caplog) > 3
 
 
 def test_the_kernels_get_the_models_own_weights_and_no_copy():
@@ -106,7 +142,11 @@ def test_the_load_check_gives_up_a_faulty_step_even_in_bfloat16(fault, caplog):
     def faulty(hidden, cosines, sines, layers, *rest):
         return CPU.decode_layers(hidden, cosines, sines, list(map(FAULTS[fault], layers)), *rest)
 
-    route = routed(adapted("qwen3").bfloat16(), kernels=replace(CPU, decode_layers=faulty)).route
+    module = adapted("qwen3").bfloat16()
+    # A new adapter changes nothing yet, and a kernel that mistreats it must be caught all the same.
+    new = [weight.data.zero_() for name, weight in module.named_parameters() if "lora_B" in name]
+    route = routed(module, kernels=replace(CPU, decode_layers=faulty)).route
+    assert not any(weight.any() for weight in new)
     assert "decode_attention" in route.kernels
     assert ("decode_layers" in route.kernels) == (fault == "none")
     assert ["decode_layers" in warning for warning in warnings_in(caplog)] == [True] * (fault != "none")

@@ -9,7 +9,7 @@ from tetherlm.models.forward.hook import ForwardPass, UnsupportedModel
 from tetherlm.models.forward.language_model import LanguageModel
 from tetherlm.models.forward.llama_layers import llama_layers
 from tetherlm.ops.decode_attention import DecodeRows
-from tetherlm.ops.decode_layers import DecoderLayer
+from tetherlm.ops.decode_layers import DecoderLayer, Projection
 from tetherlm.rollout.cache import Cache
 from tetherlm.rollout.layouts import DecodeLayout
 
@@ -50,6 +50,17 @@ def check_fused_step(model: LanguageModel) -> None:
         decode_step(model, layers, cache, tokens, rows)
         return [part.float().clone() for layer in cache.layers[:2] for part in (layer.keys, layer.values)]
 
-    for fused, own in zip(stored(layers), stored(None), strict=True):
+    # A new adapter's second matrix is 0, which would hide any fault, so it holds noise for the moment.
+    projections = (part for part in layers[0] if isinstance(part, Projection) and part.scaling)
+    new = {one.lora_b: one for one in projections if one.lora_b is not None and not one.lora_b.any()}
+    try:
+        for lora_b, one in new.items():
+            size = one.weight.std().item() * (one.depth / one.rank) ** 0.5 / one.scaling
+            lora_b.copy_(torch.randn(lora_b.shape, generator=generator) * size)
+        pairs = zip(stored(layers), stored(None), strict=True)
+    finally:
+        for lora_b in new:
+            lora_b.zero_()
+    for fused, own in pairs:
         if not (error := ((fused - own).norm() / own.norm().clamp(min=1e-12)).item()) <= 0.05:
             raise UnsupportedModel(f"its keys or values differ from the stock forward's by {error:.1%}")

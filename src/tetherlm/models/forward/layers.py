@@ -21,17 +21,11 @@ from tetherlm.ops.compiling import compiled
 
 @contextmanager
 def our_forwards(model: nn.Module) -> Iterator[None]:
-    kinds: tuple[type[ForwardPatch[Any]], ...] = (
-        _Layer,
-        _Recurrent,
-        Linear,
-        Embedding,
-        Norm,
-        GatedMlp,
-        TrainedTokens,
-    )
     added = []
     for part in model.modules():
+        kinds: list[type[ForwardPatch[Any]]] = [_Layer, _Recurrent, TrainedTokens]
+        if "forward" not in vars(part):  # These stand for the class's forward, not for one that a user set.
+            kinds += [Linear, Embedding, Norm, GatedMlp]
         if not isinstance(part.forward, ForwardPatch) and (
             kind := next((one for one in kinds if one.serves(part)), None)
         ):
@@ -80,7 +74,7 @@ class _Layer(ForwardPatch[nn.Module]):
 
     def run(self, running: ForwardPass, *args: Any, **kwargs: Any) -> Any:
         def forward(*args: Any) -> Any:
-            if not running.compiled:
+            if not running.compiled or self._was_on_instance:
                 return self.stock(*args, **kwargs)
             try:
                 return compiled(type(self.module).forward)(self.module, *args, **kwargs)

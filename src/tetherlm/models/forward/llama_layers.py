@@ -8,6 +8,7 @@ from transformers.activations import SiLUActivation
 
 from tetherlm.models.forward.hook import UnsupportedModel
 from tetherlm.models.forward.language_model import LanguageModel
+from tetherlm.models.forward.patches import is_unaltered
 from tetherlm.ops.attention import AttentionOptions
 from tetherlm.ops.decode_layers import LARGEST_RANK, DecoderLayer, Projection, RmsNorm
 
@@ -18,11 +19,11 @@ _SOURCES = [
 
 
 def llama_layers(model: LanguageModel) -> list[DecoderLayer] | None:
-    """The model's layers, or None if they do anything that `ops.decode_layers` does not describe."""
+    """The model's layers, or None if they differ in heads or do more than `ops.decode_layers` describes."""
     decoder = model.stock.get_decoder()
-    if type(decoder).__module__ not in _SOURCES:
+    if type(decoder).__module__ not in _SOURCES or len({shape[:4] for shape in model.route.attention}) > 1:
         return None
-    if any(part._forward_hooks or part._forward_pre_hooks for part in decoder.layers.modules()):
+    if not all(map(is_unaltered, (decoder, *decoder.layers.modules()))):
         return None
     for weight in decoder.layers.parameters():
         # Quantised and sharded tensors wrap others, and have no plain values of their own.
@@ -71,16 +72,15 @@ def _norm(module: nn.Module) -> RmsNorm:
 
 def _projection(layer: Any) -> Projection:
     if type(layer) is nn.Linear:
-        return Projection(layer.weight, layer.bias, None, None, layer.out_features, layer.in_features, 0, 0.0)
-    if type(layer).__module__ != "peft.tuners.lora.layer" or len(layer.active_adapters) != 1:
+        outputs, depth = layer.weight.shape
+        return Projection(layer.weight, layer.bias, None, None, outputs, depth, 0, 0.0)
+    is_lora = (type(layer).__module__, type(layer).__name__) == ("peft.tuners.lora.layer", "Linear")
+    if not is_lora or len(layer.active_adapters) != 1:
         raise UnsupportedModel
     [name] = layer.active_adapters
     is_applied = name in layer.lora_A and not (layer.merged or layer.disable_adapters)
     if not is_applied or layer.lora_variant or layer.lora_bias[name] or layer.r[name] > LARGEST_RANK:
         raise UnsupportedModel
-    return _projection(layer.base_layer)._replace(
-        lora_a=layer.lora_A[name].weight,
-        lora_b=layer.lora_B[name].weight,
-        rank=layer.r[name],
-        scaling=float(layer.scaling[name]),
-    )
+    lora_a, lora_b, scaling = layer.lora_A[name].weight, layer.lora_B[name].weight, float(layer.scaling[name])
+    base = _projection(layer.base_layer)
+    return base._replace(lora_a=lora_a, lora_b=lora_b, rank=len(lora_a), scaling=scaling)

@@ -32,3 +32,10 @@ class ForwardPatch(Generic[Module]):
 
     def run(self, running: ForwardPass, *args: Any, **kwargs: Any) -> Any:
         return self.stock(*args, **kwargs)
+
+
+def is_unaltered(module: nn.Module) -> bool:
+    """Whether calling it runs just its class's forward, or our patch of that."""
+    forward = module.forward.stock if isinstance(module.forward, ForwardPatch) else module.forward
+    is_replaced = getattr(forward, "__func__", None) is not type(module).forward
+    return not (is_replaced or module._forward_hooks or module._forward_pre_hooks)
