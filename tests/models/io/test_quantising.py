@@ -1,5 +1,7 @@
 import json
+import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -100,3 +102,17 @@ def test_eight_bit_floats_are_widened_with_their_scales_or_refused(tmp_path):
     loaded.model.layers[0].mlp.up_proj.to(torch.float8_e4m3fn)
     with pytest.raises(InputError, match="8-bit floats"):
         tune(loaded, tmp_path / "loaded", tokenizer=tiny_tokenizer())
+
+
+def test_importing_bitsandbytes_asks_for_no_hub_kernel(tmp_path, monkeypatch):
+    """The real one is imported already, and asks only on some processors."""
+    kernels, asked = pytest.importorskip("kernels"), []
+    (tmp_path / "bitsandbytes.py").write_text(
+        "import kernels\ngemm = kernels.get_kernel('a/b').gemm_4bit_forward"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(kernels, "get_kernel", asked.append)
+    with mock.patch.dict(sys.modules):
+        sys.modules.pop("bitsandbytes", None)
+        quantising.import_bitsandbytes_offline()
+        assert sys.modules["bitsandbytes"].gemm is None and not asked

@@ -10,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from tetherlm.errors import InputError
 from tetherlm.models.io.architecture import is_wrapper, text_modules
+from tetherlm.models.io.quantising import import_bitsandbytes_offline
 
 _ALL = "all-linear"
 # What peft calls fused experts' weights, by the names that they had as separate layers.
@@ -36,6 +37,7 @@ def add_lora(
     everywhere: bool = False,
 ) -> PreTrainedModel:
     """`module` with a new adapter, which starts out changing nothing. It is on the text model alone."""
+    import_bitsandbytes_offline()
     from peft import LoraConfig, get_peft_model
 
     targets = None if targets == [_ALL] else targets

@@ -1,8 +1,10 @@
 """Weights in four bits, through bitsandbytes; and checkpoints in eight, which are widened as they load."""
 
 import copy
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
@@ -22,6 +24,13 @@ def stored_method(config: PreTrainedConfig) -> str | None:
     return fields.get("quant_method") if fields else None
 
 
+def import_bitsandbytes_offline() -> None:
+    """Left to peft or transformers, its import would run a kernel from the Hub on some processors."""
+    if find_spec("bitsandbytes") and find_spec("kernels"):
+        with mock.patch("kernels.get_kernel", return_value=mock.Mock(gemm_4bit_forward=None)):
+            import_module("bitsandbytes")
+
+
 def loading_options(
     config: PreTrainedConfig, four_bit: bool, dtype: torch.dtype, device: torch.device
 ) -> dict[str, Any]:
@@ -37,6 +46,7 @@ def loading_options(
         return {}
     if not find_spec("bitsandbytes"):
         raise InputError("Weights in 4 bits need bitsandbytes. Install it: pip install 'tetherlm[qlora]'.")
+    import_bitsandbytes_offline()
     if method:
         return {"device_map": {"": device}}
     nf4 = BitsAndBytesConfig(

@@ -11,6 +11,7 @@ from safetensors import safe_open
 from transformers import PreTrainedModel
 
 from tetherlm.errors import InputError
+from tetherlm.models.io.quantising import import_bitsandbytes_offline
 from tetherlm.models.io.repository import Repository, is_missing_folder
 
 CONFIG = "adapter_config.json"
@@ -54,6 +55,7 @@ class StoredAdapter:
             )
 
     def load_onto(self, base: PreTrainedModel) -> PreTrainedModel:
+        import_bitsandbytes_offline()
         from peft import PeftModel
 
         if self.vocab_size not in (None, base.get_input_embeddings().num_embeddings):
