@@ -84,7 +84,7 @@ def is_listening(address):
 
 
 def check(url, model, folder, **options):
-    """The server must be far closer to the trained weights than the starting ones are."""
+    """The gap must stay near the first step's, which is rounding, while the weights move much further."""
     tetherlm.train_grpo(
         model=model,
         prompts=make_prompts(SMALL, STEPS),
@@ -107,9 +107,12 @@ def check(url, model, folder, **options):
     last = [row for row in samples if row["step"] == STEPS]
     moved = sum(abs(row["logprob"] - row["ref_logprob"]) for row in last)
     moved /= sum(len(row["completion_ids"]) for row in last)
-    gap = max(row["sampler_gap"] for row in metrics)
-    passed = gap < moved / 3
-    print(f"| {folder.name} | {gap:.4f} | {moved:.4f} | {'passed' if passed else 'FAILED'} |", flush=True)
+    first, gap = metrics[0]["sampler_gap"], max(row["sampler_gap"] for row in metrics)
+    passed = gap < min(2 * first, moved / 3)
+    print(
+        f"| {folder.name} | {first:.4f}, {gap:.4f} | {moved:.4f} | {'passed' if passed else 'FAILED'} |",
+        flush=True,
+    )
     return passed
 
 
@@ -119,7 +122,7 @@ def main():
     parser.add_argument("--model")
     parser.add_argument("--weights", nargs="+", choices=["lora", "all"], default=["lora", "all"])
     options, results = parser.parse_args(), []
-    print("| Run | Largest sampler_gap | Last step's distance from the start, a token | |\n|---|---|---|---|")
+    print("| Run | First and largest sampler_gap | Distance from the start, a token | |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         model = options.model or save_small_model(folder / "model")

@@ -281,7 +281,7 @@ def _never_gathering(*arguments, **options):
 
 
 def test_sharded_processes_never_gather_the_model_and_equal_one_process(tmp_path):
-    model = save_tiny(tmp_path / "model")
+    model = save_tiny(tmp_path / "model", tie_word_embeddings=True)
     # With one held-out prompt, the second process only keeps the first company in evaluation's KL.
     common = SMALL | {"max_steps": 2, "eval_prompts": [{"prompt": "a"}], "learning_rate": 1e-3}
     with StandIn(model) as server:

@@ -36,6 +36,8 @@ class StandIn(ThreadingHTTPServer):
             AutoModelForCausalLM.from_pretrained(model),
             AutoTokenizer.from_pretrained(model),
         )
+        # On a CPU, vLLM multiplies by a packed copy of a tied output layer.
+        self.start.lm_head.weight = copy.deepcopy(self.start.lm_head.weight)
         self.routes, self.processed, self.key = routes, processed, key
         self.max_model_len, self.reads = max_model_len, reads
         self.before, self.calls, self.lock = lambda path, body: None, Counter(), threading.Lock()

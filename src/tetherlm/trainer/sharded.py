@@ -93,12 +93,10 @@ class ShardedModel(LanguageModel):
                 weight.data = weight.new_empty(0)
 
     def full_tensors(self, names: Sequence[str]) -> dict[str, Tensor]:
-        state = self.unsharded.state_dict()
+        self.reshard()
+        divided, hollow = self.module.state_dict(), self.unsharded.state_dict()
         with self._world.exchanging():
-            return {
-                name: sharding.gathered(self.weights.get(name, state[name]), state[name].dtype)
-                for name in names
-            }
+            return {name: sharding.gathered(divided[name], hollow[name].dtype) for name in names}
 
     def to_save(
         self, files: AuxiliaryFiles, masters: Mapping[str, Tensor]

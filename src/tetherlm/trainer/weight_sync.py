@@ -85,15 +85,12 @@ class WeightSync:
     def _parts(self) -> Iterator[dict[str, Tensor]]:
         """An adapter at once, or else a layer at a time, so that a sharded model is never gathered whole."""
         model, parts = self._trainer.model, defaultdict[str, list[str]](list)
-        weights = dict(model.unsharded.named_parameters())
         if model.module is model.stock:
-            # A checkpoint has buffers, such as a router's bias, but not a tied weight's second name.
-            buffers = dict(model.unsharded.named_buffers())
+            # A tied output layer is written too: on a CPU, vLLM would otherwise go on with its old copy.
             for name in model.unsharded.state_dict():
-                if name in weights or name in buffers:
-                    parts["".join(re.split(r"(\.\d+\.)", name)[:2])].append(name)
+                parts["".join(re.split(r"(\.\d+\.)", name)[:2])].append(name)
         else:
-            parts[""] = [name for name, weight in weights.items() if weight.requires_grad]
+            parts[""] = [name for name, weight in model.unsharded.named_parameters() if weight.requires_grad]
         for names in parts.values():
             yield model.full_tensors(names)
 
