@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import time
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -13,6 +14,7 @@ import pytest
 from tests.episodes.calls import result, tool_set
 from tests.episodes.scripted import add, call, play
 from tests.tuning import logged
+from tetherlm.episodes.watchdog import Watchdog
 from tetherlm.errors import RewardError
 
 POWER = """
@@ -66,6 +68,15 @@ def test_without_isolation_that_tool_ends_the_process_and_is_named():
     )
     assert ended.returncode == -signal.SIGKILL
     assert "power is past tool_timeout" in ended.stderr and "--isolate-tools" in ended.stderr
+
+
+def test_nothing_watches_an_isolated_tool_which_cannot_be_what_holds_the_gil():
+    with (
+        tool_set(tools=add, isolate_tools=True) as tools,
+        mock.patch.object(Watchdog, "watching") as watching,
+    ):
+        assert result(tools, "add", a=1, b=2) == "3"
+    assert not watching.called
 
 
 def test_a_child_ends_when_the_trainer_is_killed():

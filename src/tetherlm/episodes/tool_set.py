@@ -97,7 +97,8 @@ class ToolSet:
         return self.factories[name]
 
     def new_worker(self) -> Worker:
-        return _WatchedWorker(self.timeout, self._watchdog)
+        # An isolated call cannot hold this process's GIL, so it must not be blamed for what does.
+        return Worker(self.timeout) if self._fork_server else _WatchedWorker(self.timeout, self._watchdog)
 
     def schemas_for(self, prompt: Prompt) -> list[dict[str, Any]]:
         """Returns the JSON schemas of the tools that this row's episodes can call."""

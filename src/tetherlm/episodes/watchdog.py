@@ -67,9 +67,10 @@ def _watch(seconds: float) -> None:
         elif running and trainer.status() != psutil.STATUS_STOPPED:
             silence += _TICK_SECONDS
     print(
-        f"\nerror: {running} is past tool_timeout and holds Python's global lock, so the process is ended. "
-        "Run again with --isolate-tools, under which such a call only gives an error result. Training "
-        "resumes from its last checkpoint.",
+        f"\nerror: {running} is past tool_timeout, and Python's global lock is held by it or by a reward "
+        "that runs beside it, so the process is ended. Run again with --isolate-tools, under which such a "
+        "call only gives an error result, and a reward is waited for. Training resumes from its last "
+        "checkpoint.",
         file=sys.stderr,
         flush=True,
     )
