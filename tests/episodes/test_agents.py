@@ -155,6 +155,18 @@ def test_evaluation_with_the_async_client_and_a_key_that_dies_with_its_episode(t
     assert len({key for _, key in connections}) == 3 and connections[0][0].startswith("http://127.0.0.1:")
 
 
+def test_a_rows_own_seed_reaches_the_agent(train):
+    def agent(base_url, api_key, seed):
+        ask(base_url, api_key, "a", max_tokens=1)
+        return seed
+
+    options = {"prompts": [{"prompt": "a", "seed": 41}], "max_completion_length": 4, "num_generations": 2}
+    result = tetherlm.evaluate(
+        model=train.model, agent=agent, reward=lambda agent_result: agent_result, **options
+    )
+    assert result["sampled"]["reward"] == 41
+
+
 def test_an_agent_that_runs_out_of_tokens_is_cut_off_and_has_not_failed(train, tmp_path):
     def tireless(base_url, api_key):
         while True:

@@ -72,7 +72,9 @@ class FunctionAgent:
 
     def start(self, connection: Connection, row: dict[str, object], stack: ExitStack) -> Future[object]:
         """Returns the future of its result. Closing `stack` stops it, unless it is a plain function."""
-        offered = (row | connection._asdict()).items()
+        # As in an environment's `reset`, a row's own seed comes first, since its answer may depend on that.
+        seed = connection.seed if row.get("seed") is None else row["seed"]
+        offered = (row | connection._asdict() | {"seed": seed}).items()
         keywords = {
             name: deepcopy(value) for name, value in offered if self._takes_all or name in self._named
         }
