@@ -46,7 +46,7 @@ def reply(client, text, **options):
 
 
 def test_each_request_has_its_own_settings_among_others(client, folder):
-    greedy = [{"temperature": 0}, {"top_p": 1e-6}, {"extra_body": {"top_k": 1}}]
+    greedy = [{"temperature": 0}, {"top_p": 1e-6}, {"top_p": 0}, {"extra_body": {"top_k": 1}}]
     seeded = [{"seed": 1}, {"seed": 2}, {"seed": 1, "temperature": 3}, {"seed": 1}]
     with ThreadPoolExecutor(8) as pool:
         replies = list(pool.map(lambda one: reply(client, "why", max_tokens=20, **one), greedy + seeded))
@@ -55,8 +55,8 @@ def test_each_request_has_its_own_settings_among_others(client, folder):
         [{"role": "user", "content": "why"}], add_generation_prompt=True, return_tensors="pt"
     )["input_ids"]
     stock = model.generate(given, max_new_tokens=20, do_sample=False)[0, given.shape[1] :]
-    assert set(replies[:3]) == {tokenizer.decode(stock, skip_special_tokens=True).strip()}
-    assert replies[3] == replies[6] and len(set(replies[3:])) == 3
+    assert set(replies[:4]) == {tokenizer.decode(stock, skip_special_tokens=True).strip()}
+    assert replies[4] == replies[7] and len(set(replies[4:])) == 3
     assert create(client, "why", temperature=0).usage.completion_tokens == 5
 
 

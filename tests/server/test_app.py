@@ -8,7 +8,7 @@ from openai.types import Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from tests.episodes.scripted import call
-from tests.server.scripted_endpoint import ADD, user
+from tests.server.scripted_endpoint import ADD, chat_format, user
 from tetherlm.errors import InputError
 from tetherlm.server import app
 
@@ -66,6 +66,36 @@ class TestReplies:
 def test_a_malformed_or_unwanted_call_stays_text(script, text, options):
     message = whole(script(text), tools=[ADD], **options).choices[0].message
     assert (message.content, message.tool_calls) == (text, None)
+
+
+def test_the_model_sees_a_request_as_the_stock_template_writes_it(script):
+    parameters = {"type": "object", "properties": {"a": {"enum": [1, None], "default": None}}}
+    tools = [{"type": "function", "function": {"name": "add", "parameters": parameters}}]
+    said = [
+        user("hi"),
+        {"role": "assistant", "content": ""},
+        user("so?"),
+        {"role": "assistant", "content": "A"},
+    ]
+    defaults = {"n": 1, "tool_choice": "auto", "response_format": {"type": "text"}, "top_p": 0, "stop": []}
+    for continues in (False, True):
+        episode = script("x")
+        messages = [one | {"content": one["content"] or None} for one in said]
+        whole(
+            episode,
+            messages=messages,
+            tools=tools,
+            extra_body={"continue_final_message": continues},
+            **defaults,
+        )
+        expected = chat_format().codec.tokenizer.apply_chat_template(
+            said,
+            tools,
+            add_generation_prompt=not continues,
+            continue_final_message=continues,
+            return_dict=False,
+        )
+        assert list(episode.session.replies[0].context) == expected
 
 
 @pytest.mark.parametrize(

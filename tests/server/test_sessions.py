@@ -68,6 +68,17 @@ def test_anything_else_starts_a_segment_whose_prompt_is_what_the_template_gives(
     assert list(episode.session.segments()[1].episode.prompt_ids) == expected
 
 
+@pytest.mark.parametrize("calls", [1, 2])
+def test_without_parallel_calls_the_first_is_given_and_no_other_stays_in_the_context(script, calls):
+    first, options = "\n".join([call()] * calls), {"tools": [ADD], "parallel_tool_calls": False}
+    episode = script(first, "3")
+    history = say(episode, user("hi"), **options)
+    [given] = history[-1]["tool_calls"]
+    say(episode, *history, {"role": "tool", "tool_call_id": given["id"], "content": "3"}, **options)
+    assert sampled_texts(episode) == ([first + "3"] if calls == 1 else [first, "3"])
+    assert chat_format().codec.decode(episode.session.replies[-1].context).count('"b": 2') == 1
+
+
 @settings(max_examples=10)
 @given(st.lists(st.integers(0, 9), min_size=1, max_size=6))
 def test_in_any_tree_of_requests_each_reply_is_marked_once_after_its_own_context(script, parents):

@@ -136,7 +136,7 @@ class ChatFormat:
             assert isinstance(prompt.prompt, str)
             return Rendered(prompt.prompt, self._opening if self._text_needs_opening else [])
         messages = self._template.prepare_data(messages, prompt.location)
-        continues = is_unfinished(messages)
+        continues = prompt.may_continue and is_unfinished(messages)
         options = {"add_generation_prompt": not continues, "continue_final_message": continues}
         text = self._template.render(messages, prompt, **options)
         if self.checks_content:

@@ -29,6 +29,8 @@ class ChatPrompt(NamedTuple):
     variables: Mapping[str, Any] = {}
     # The messages from a row's `system` and `history` columns.
     earlier: Sequence[Message] = ()
+    # Whether a final assistant turn is the start of the reply, or a whole turn that a new one follows.
+    may_continue: bool = True
 
 
 def is_unfinished(messages: Messages) -> bool:

@@ -36,17 +36,24 @@ class ServedModel:
 
     def prompt_of(self, request: ChatRequest) -> ChatPrompt:
         tools = read_tools({"tools": request.tools}, "", LOCATION)
+        for tool, given in zip(tools, request.tools or (), strict=True):
+            # Nulls were dropped as a data set's padding, but a client means its `"default": null`.
+            if isinstance(given.get("function"), dict) and given["function"].get("parameters"):
+                tool["function"]["parameters"] = given["function"]["parameters"]
         if tools and request.tool_choice != "none":
             _check_tools(self.chat)
         variables = {"reasoning_effort": request.reasoning_effort} if request.reasoning_effort else {}
         variables |= request.chat_template_kwargs or {}
         if reserved := variables.keys() & _RESERVED:
             raise ApiError(f"chat_template_kwargs cannot set {min(reserved)}. Leave it out.")
-        messages, limit = read_messages(request.messages, LOCATION), self.context_length
+        turns = [one | {"content": ""} if one.get("content", "") is None else one for one in request.messages]
+        messages, limit = read_messages(turns, LOCATION), self.context_length
         # Tokenizing the whole of a huge prompt could take more memory than the model does.
         if limit and self.chat.codec.surely_exceeds("".join(one["content"] for one in messages), limit):
             raise self.too_long(f"over {limit}")
-        return ChatPrompt(messages, LOCATION, tools, variables)
+        return ChatPrompt(
+            messages, LOCATION, tools, variables, may_continue=bool(request.continue_final_message)
+        )
 
     def too_long(self, tokens: object) -> ApiError:
         return ApiError(
@@ -86,6 +93,7 @@ class Completion:
         self.prompt, self.context, self.key = prompt, context, key
         self.tools = () if request.tool_choice == "none" else prompt.tools
         self._stops = StopStrings(request.stop_strings, model.chat.codec) if request.stop else None
+        self._most_calls = 1 if request.parallel_tool_calls is False else None
         self._so_far: Sequence[int] = ()
         self.is_delivered = self.is_abandoned = False
 
@@ -108,6 +116,11 @@ class Completion:
         return self.ids[-1] in self._chat.end_ids
 
     @property
+    def is_whole(self) -> bool:
+        """Whether `message` stands for all that was sampled, up to an end token."""
+        return self.has_end_token and self.message.get("tool_calls") == self._sampled.get("tool_calls")
+
+    @property
     def reserved_tokens(self) -> int:
         """Those that it has sampled, and the one that it is sampling."""
         if not self.future.done():
@@ -116,6 +129,11 @@ class Completion:
 
     @cached_property
     def message(self) -> Message:
+        calls = self._sampled.get("tool_calls")
+        return self._sampled | ({"tool_calls": calls[: self._most_calls]} if calls else {})
+
+    @cached_property
+    def _sampled(self) -> Message:
         ids: Sequence[int] = self.ids
         if self._stops and not self.has_end_token and self._stops(ids):
             text = self._chat.codec.decode(ids, skip_special_tokens=False)

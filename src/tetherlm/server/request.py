@@ -9,7 +9,6 @@ from tetherlm.settings.types import Temperature
 # The values that each of these may have. Any other would change what the model samples.
 _CHANGES_SAMPLING: dict[str, tuple[object, ...]] = {
     "tool_choice": ("auto", "none"),
-    "parallel_tool_calls": (True,),
     "response_format": ({"type": "text"},),
     "frequency_penalty": (0,),
     "presence_penalty": (0,),
@@ -51,17 +50,19 @@ class ChatRequest(BaseModel):
     messages: list[dict[str, Any]] = Field(min_length=1)
     tools: list[dict[str, Any]] | None = None
     tool_choice: Any = None
+    parallel_tool_calls: bool | None = None
     stop: _Text | list[_Text] | None = None
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     temperature: Annotated[Temperature, Field(ge=0)] | None = None
-    top_p: float | None = Field(None, gt=0, le=1)
+    top_p: float | None = Field(None, ge=0, le=1)
     top_k: int | None = Field(None, ge=-1)
     seed: int | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    continue_final_message: bool | None = None
 
     @classmethod
     def parse(cls, body: bytes) -> Self:

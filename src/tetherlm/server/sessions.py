@@ -29,7 +29,7 @@ class StatelessSession:
             self._params,
             max_length=request.token_limit or self._params.max_length,
             temperature=self._params.temperature if request.temperature is None else request.temperature,
-            top_k=max(0, request.top_k or 0),
+            top_k=1 if request.top_p == 0 else max(0, request.top_k or 0),
             top_p=request.top_p or 1.0,
         )
         key = next(self._keys) if request.seed is None else sample_key(request.seed)
@@ -178,7 +178,7 @@ class EpisodeSession:
             one
             for one in self._exchanges
             if one.completion.is_delivered
-            and one.completion.has_end_token
+            and one.completion.is_whole
             and one.completion.prompt.tools == prompt.tools
             and one.completion.prompt.variables == prompt.variables
             and [*one.meanings, _meaning(one.completion.message)] == history
