@@ -53,7 +53,7 @@ def test_a_reset_that_only_later_draws_from_the_global_generators_still_gives_a_
 
     options = {"environment_factory": environment(reset), "prompts_per_step": 7}
     first, second = (
-        {one["prompt"] for one in train(name, **options, max_concurrent_episodes=limit)}
+        {tuple(one["prompt_ids"]) for one in train(name, **options, max_concurrent_episodes=limit)}
         for name, limit in (("all", None), ("few", 3))
     )
     assert len(first) == 7 and first == second
@@ -64,6 +64,60 @@ def test_a_call_is_repeated_alone_if_it_drew_beside_others():
     assert seeding.call("kind", 0, [lambda: "quiet"]) == "quiet" and not seeding.draws["kind"]
     assert seeding.call("kind", 5, [random.random, random.random]) == random.Random(6).random()
     assert seeding.draws["kind"]
+
+
+def test_an_environment_is_rewarded_once_though_other_code_draws_meanwhile(train):
+    calls = count()
+
+    def get_reward(self):
+        if next(calls):
+            random.random()  # As another episode's tool would, or a client before it tries again.
+        self.asked = getattr(self, "asked", 0) + 1
+        return self.asked
+
+    server = environment(lambda *_: None, get_reward=get_reward)
+    samples = train(environment_factory=server, reward=None, max_concurrent_episodes=3)
+    assert [one["reward"] for one in samples] == [1] * 12
+
+
+def test_a_close_that_draws_takes_no_number_from_a_reset(train):
+    closes, resetting, drew = count(), threading.Event(), threading.Event()
+
+    def reset(*_):
+        drew.clear()
+        resetting.set()
+        drew.wait(0.02)
+        resetting.clear()
+        return str(random.random())
+
+    def close(_):
+        if next(closes) == 0 and resetting.wait(0.3):
+            random.random()
+            drew.set()
+
+    server = environment(reset, close=close)
+    samples = train(environment_factory=server, reward="length", max_concurrent_episodes=2)
+    assert len({tuple(one["prompt_ids"]) for one in samples}) == 3
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_an_environment_whose_reward_fails_leaves_the_others_scored_whatever_the_limit(train, is_async):
+    class Server:
+        def reset(self, prompt):
+            self.prompt = prompt
+
+        def get_reward(self):
+            return 1 / (self.prompt != "why")
+
+    class AsyncServer(Server):
+        async def get_reward(self):
+            return super().get_reward()
+
+    options = {"prompts": PROMPTS[4:], "reward": None, "on_reward_error": "skip"}
+    for name, limit in (("all", None), ("few", 2)):
+        server = AsyncServer if is_async else Server
+        samples = train(name, environment_factory=server, max_concurrent_episodes=limit, **options)
+        assert {(one["prompt"], one["reward"]) for one in samples} == {("12 34", 1), ("why", None), ("x.", 1)}
 
 
 def test_results_do_not_depend_on_the_limits_which_hold(train, tmp_path):

@@ -45,7 +45,7 @@ class _Request(NamedTuple):
 class RolloutLoop:
     """`begin` makes a rollout for the first prompts. `waited` has the idle seconds, by cause.
 
-    Only `post` and `sample` may be called from another thread.
+    Only `post`, `interrupt` and `sample` may be called from another thread.
     """
 
     def __init__(self, begin: Callable[[list[Ids]], Rollout]) -> None:
@@ -63,6 +63,12 @@ class RolloutLoop:
     def post(self, callback: Callable[[], None]) -> None:
         """Has the loop's thread call it, between two decoding steps."""
         self._posted.put(callback)
+
+    def interrupt(self) -> None:
+        def fail() -> None:
+            raise RunError("Sampling was interrupted.")
+
+        self.post(fail)
 
     def spawn(self, steps: Steps[object]) -> None:
         self._spawned += 1

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tetherlm.chat.messages import ChatPrompt
 from tetherlm.distributed.world import World
@@ -87,6 +87,7 @@ class EpisodeRunner:
         self.keeps_objects = bool(task.tools.factories or task.agent)
         self._endpoint = AgentEndpoint() if task.agent else None
         self._limit = task.options.max_concurrent_episodes
+        self._loop: RolloutLoop | None = None
         self._skipped_groups = 0
         self._last_encoded: tuple[ChatPrompt, list[int]] | None = None
 
@@ -124,7 +125,17 @@ class EpisodeRunner:
     def start_rewards(self, batch: Batch, options: RolloutOptions, key: int) -> Future[RewardScores]:
         """Built-in rewards are computed now, and users' own in the background."""
         rest = self.task.rewards.deferred(self._reward_batch(batch, options))
-        return in_background(partial(self.seeding.call, "rewards", key, [rest]))
+        if self.keeps_objects and not self._rewards_each:  # No episode is running, so it holds up nothing.
+            return in_background(partial(self.seeding.alone, key, rest))
+        # An environment that is asked twice for its reward may answer differently.
+        return in_background(partial(self.seeding.call, "rewards", key, [rest], not self.keeps_objects))
+
+    def cancel(self, sampling: Future[Any]) -> None:
+        """Ends a `sample` on another thread, even if all of its episodes are waiting."""
+        while not sampling.done():
+            if self._loop:
+                self._loop.interrupt()
+            wait([sampling], 0.05)
 
     @property
     def _rewards_each(self) -> bool:
@@ -142,6 +153,7 @@ class EpisodeRunner:
             loop = RolloutLoop(lambda _: self.policy.begin_open_rollout(at_once, size, options.params))
         else:
             loop = RolloutLoop(lambda first: self.policy.begin_rollout(first, size, options.params, room))
+        self._loop = loop
         waiting = ((index, place) for index in range(len(prompts)) for place in range(size))
         finished: dict[tuple[int, int], FinishedEpisode] = {}
         skipped: set[int] = set()
@@ -165,7 +177,7 @@ class EpisodeRunner:
                         scoring = self.start_rewards([(prompt, one)], options, sample_key("rewards", key))
                         logs.append(_fill_in([(prompt, one)], (yield Wait(scoring, "rewards"))))
                 if self._rewards_each:
-                    yield Wait(in_background(driver.close), "resets")
+                    yield Wait(in_background(partial(self.seeding.unseeded, driver.close)), "resets")
 
         for _ in range(at_once):
             loop.spawn(run_in_turn())

@@ -44,8 +44,11 @@ class Seeding:
         self._changed = threading.Condition()
         self._running, self._is_exclusive = 0, False
 
-    def call(self, kind: str, key: int, steps: Sequence[Callable[[], T]]) -> T:
-        """Runs the steps, as if seeded with `key`, `key + 1` and so on, and returns the last one's result."""
+    def call(self, kind: str, key: int, steps: Sequence[Callable[[], T]], may_repeat: bool = True) -> T:
+        """Runs the steps, as if seeded with `key`, `key + 1` and so on, and returns the last one's result.
+
+        Without `may_repeat`, only the first call of a kind decides whether that kind is seeded.
+        """
         while True:
             with self._turn(lambda: self.draws.get(kind, True)) as is_alone:
                 drew = False
@@ -54,6 +57,7 @@ class Seeding:
                         before = _states()
                         result = step()
                         drew |= _states() != before
+                drew &= is_alone or may_repeat
                 with self._changed:
                     self.draws[kind] = self.draws.get(kind, False) or drew
             if is_alone or not drew:

@@ -110,7 +110,10 @@ class UserFunction(Reward):
 
 
 class EnvironmentReward(Reward):
-    """An environment's `get_reward()`. As in TRL, it has the class's name, and scores only that class."""
+    """An environment's `get_reward()`. As in TRL, it has the class's name, and scores only that class.
+
+    An exception takes the place of its own episode's score, so that it costs the others nothing.
+    """
 
     is_built_in = False
 
@@ -125,19 +128,21 @@ class EnvironmentReward(Reward):
     def __call__(self, batch: RewardBatch, log: RewardLog) -> object:
         environments: Sequence[Any] = batch.environments or [None] * len(batch.completions)
         methods = [one.get_reward if one.__class__ is self._class else None for one in environments]
-        return _gather(methods) if self.is_async else [method and method() for method in methods]
+        return _gather(methods) if self.is_async else [method and _outcome(method) for method in methods]
+
+
+def _outcome(method: Callable[[], object]) -> object:
+    try:
+        return method()
+    except Exception as error:
+        return error
 
 
 async def _gather(methods: list[Callable[[], Awaitable[object]] | None]) -> list[object]:
     async def reward(method: Callable[[], Awaitable[object]] | None) -> object:
         return await method() if method else None
 
-    tasks = [asyncio.create_task(reward(method)) for method in methods]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:  # When one fails, gather leaves the others running.
-            task.cancel()
+    return await asyncio.gather(*map(reward, methods), return_exceptions=True)
 
 
 def shape_hint(error: object, batch: RewardBatch) -> str:

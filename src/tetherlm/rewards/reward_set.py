@@ -246,10 +246,12 @@ class RewardSet:
         for row, (value, number) in enumerate(zip(values, numbers, strict=True)):
             if value is not None and (number is None or not abs(number) * scale <= _LARGEST_REWARD):
                 where = f"{batch.locations[row]} (completion {excerpt(batch.completions[row])})"
-                fix = "Return a finite number, or None for no score"
-                if number is not None and abs(number) <= _LARGEST_REWARD:
+                what, fix = f"returned {excerpt(value)}", "Return a finite number, or None for no score"
+                if isinstance(value, BaseException):
+                    what, fix = f"raised {describe_exception(value)}", "Fix the function"
+                elif number is not None and abs(number) <= _LARGEST_REWARD:
                     fix = "Times its weight, that is too large for float32. Lower --reward-weights"
-                self._fail(self.names[index], f"returned {excerpt(value)} for {where}.", fix)
+                self._fail(self.names[index], f"{what} for {where}.", fix, value)
                 failed.append(row)
                 numbers[row] = None
         return numbers, failed

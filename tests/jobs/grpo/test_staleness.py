@@ -7,10 +7,12 @@ import pytest
 import torch
 
 from tests import enumerable, scenarios
+from tests.rollout.vllm_stand_in import StandIn
 from tests.tiny import stock_logps, tiny_model, tiny_tokenizer
 from tests.tuning import digit_share, logged, tune
 from tetherlm.errors import InputError, RewardError
 from tetherlm.rollout.generation import Generation
+from tetherlm.trainer.trainer import Trainer
 
 
 @pytest.mark.parametrize("lag", [4, 16])
@@ -110,6 +112,32 @@ def test_a_failed_reward_and_a_longer_run_lose_no_prompt(inputs, tmp_path, envir
     samples = logged(tmp_path / "resumed", "samples")
     assert samples == logged(tmp_path / "whole", "samples")
     assert sorted(one["row"] for one in samples[::4]) == sorted([*range(7)] * 2)
+
+
+def test_a_stop_does_not_wait_for_the_episodes_that_a_server_is_sampling_ahead(inputs, tmp_path, monkeypatch):
+    ahead, judging, released, gave_up = (threading.Event() for _ in range(4))
+
+    class Slow(Numbered):
+        def get_reward(self):
+            if ahead.is_set():
+                judging.set()
+                if not released.wait(20):
+                    gave_up.set()
+
+    def interrupted(*_, **__):
+        assert judging.wait(60)
+        raise KeyboardInterrupt
+
+    def after_a_step(_):
+        ahead.set()
+        monkeypatch.setattr(Trainer, "forward_backward", interrupted)
+
+    options = {"environment_factory": Slow, "max_concurrent_episodes": 1, "prompts_per_step": 1}
+    options |= {"max_staleness": 1, "num_generations": 2}
+    with StandIn(inputs / "model") as server, pytest.raises(KeyboardInterrupt):
+        tune(inputs / "model", tmp_path, vllm_server_base_url=server.url, callback=after_a_step, **options)
+    released.set()
+    assert not gave_up.is_set() and scenarios.record(tmp_path)["checkpoint_step"] == 1
 
 
 class Numbered:

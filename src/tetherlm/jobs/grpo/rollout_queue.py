@@ -22,7 +22,6 @@ from tetherlm.ops.sampling import sample_key
 from tetherlm.prompts.prompt_set import Prompt
 from tetherlm.rewards.calling import in_background
 from tetherlm.rewards.reward_set import RewardScores
-from tetherlm.trainer.weight_sync import WeightSync
 from tetherlm.training.job import Row
 
 
@@ -51,7 +50,7 @@ class RolloutQueue:
     # A rollout's prompts over all processes, and its options, by its number.
     prompts_of: Callable[[int], list[Prompt]]
     options_of: Callable[[int], RolloutOptions]
-    server: WeightSync | None
+    has_server: bool
 
     def __post_init__(self) -> None:
         self._world = self.runner.policy.world
@@ -87,9 +86,9 @@ class RolloutQueue:
             return self._start_rewards(number, *sampled)
 
         with self.runner.policy.sampling():
-            if self.server:
+            if self.has_server:
                 self._sampling = in_background(sample)
-                stack.callback(self.server.cancel, self._sampling)
+                stack.callback(self.runner.cancel, self._sampling)
             else:
                 self._shares[number] = self._world.own(sample)
 
@@ -109,7 +108,7 @@ class RolloutQueue:
         return _Share(result, batch, self.runner.start_rewards(batch, options, key))
 
     def _store(self, number: int) -> None:
-        if self.server:
+        if self.has_server:
             self._shares[number] = self._world.own(self._join_sampling)
         share = self._shares[number]
         if self.runner.keeps_objects:

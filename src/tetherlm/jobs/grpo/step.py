@@ -63,7 +63,7 @@ class GrpoJob:
             self.settings.max_staleness,
             lambda rollout: self._prompts_after(self._first_prompt(rollout)),
             lambda rollout: self._options(rollout, rollout),
-            self.trainer.server,
+            has_server=self.trainer.server is not None,
         )
 
     def step(self, done: int, state: Row) -> StepResult:
