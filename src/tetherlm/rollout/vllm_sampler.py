@@ -4,7 +4,6 @@ import threading
 from collections.abc import Sequence
 from queue import Empty, SimpleQueue
 
-from tetherlm.errors import RunError
 from tetherlm.ops.sampling import sample_key
 from tetherlm.rollout.generation import Generation
 from tetherlm.rollout.sampler import Grow, Rollout, Sampler
@@ -53,8 +52,6 @@ class VllmRollout(Rollout):
         return generation
 
     def collect(self) -> list[Generation] | None:
-        if self._client.cancelled.is_set():
-            raise RunError("Sampling was interrupted.")
         while self._waiting and self._running < _MOST_REQUESTS:
             self._running += 1
             # Unlike a pool's threads, these do not keep the process from ending while the server hangs.

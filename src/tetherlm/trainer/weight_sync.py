@@ -4,7 +4,6 @@ import re
 import secrets
 from collections import defaultdict
 from collections.abc import Iterator
-from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -68,12 +67,6 @@ class WeightSync:
         scored = trainer.logprobs([episodes] if episodes else [], temperature=_PROBE_TEMPERATURE)
         trainer.world.everywhere(lambda: self._compare(episodes, scored[0]) if episodes else None)
         self._sent_step = step
-
-    def cancel(self, sampling: Future[Any]) -> None:
-        """Ends a rollout that a failed step has left running, before its environments are closed."""
-        if not sampling.done():
-            self._client.cancelled.set()
-            wait([sampling])
 
     def close(self) -> None:
         self._client.cancelled.set()
