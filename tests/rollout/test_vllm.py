@@ -17,6 +17,7 @@ from tetherlm.models.io.adapters import Lora
 from tetherlm.models.io.loaders import LoadOptions
 from tetherlm.models.io.loading import load_for_training
 from tetherlm.models.io.source import ModelSource
+from tetherlm.rollout.generation import Generation
 from tetherlm.rollout.sampling import SamplingParams, StopStrings
 from tetherlm.rollout.vllm_client import ServerNeeds, VllmClient
 from tetherlm.rollout.vllm_sampler import VllmSampler
@@ -194,6 +195,18 @@ def test_an_update_that_the_server_ignores_is_caught_before_it_is_sampled_from(m
     with StandIn(model) as server, pytest.raises(RunError, match="log-probs differ"):
         tune_on(server, model, tmp_path, callback=ignore_weights)
     assert_on_policy(tmp_path, steps=1)
+
+
+def test_a_gap_that_grows_within_the_limit_gets_one_warning(model, tmp_path, monkeypatch):
+    add = Generation.add_sampled
+
+    def drift(_):
+        monkeypatch.setattr(Generation, "add_sampled", lambda one, token, logp: add(one, token, logp - 0.005))
+
+    with StandIn(model) as server:
+        tune_on(server, model, tmp_path, callback=drift)
+    [warning] = (text for text in scenarios.record(tmp_path)["warnings"] if "vLLM" in text)
+    assert "differ from ours by 0.005 a token" in warning
 
 
 def test_two_runs_cannot_share_a_servers_weights(model, tmp_path):

@@ -1,5 +1,7 @@
 """Gives a vLLM server each step's weights through a folder, and checks that it then runs them."""
 
+import logging
+import math
 import re
 import secrets
 from collections import defaultdict
@@ -27,6 +29,8 @@ from tetherlm.trainer.loading import ServerSpec
 if TYPE_CHECKING:
     from tetherlm.trainer.trainer import Trainer
 
+log = logging.getLogger(__name__)
+
 _PROBES, _PROBE_LENGTH = 8, 8
 # Above 1, so that unlikely tokens are drawn, and log-probs from before the temperature stand out.
 _PROBE_TEMPERATURE = 1.5
@@ -53,6 +57,7 @@ class WeightSync:
         # A resumed run may reach a step again with other weights, so it must not use the old names.
         self._name = NAME_PREFIX + trainer.world.gather(lambda: secrets.token_hex(4))[0]
         self._sent_step: int | None = None
+        self._suspect_gap: float | None = None
 
     def update(self) -> None:
         """Does nothing if the weights have not changed."""
@@ -115,8 +120,16 @@ class WeightSync:
     def _compare(self, episodes: list[Episode], scored: list[Tensor]) -> None:
         theirs = torch.tensor([value for episode in episodes for value in episode.logprobs or ()])
         gap = (torch.cat(scored).cpu() - theirs).abs().mean().item()
-        if not gap <= _LARGEST_GAP[self._trainer.model.dtype]:
+        if not gap <= (largest := _LARGEST_GAP[self._trainer.model.dtype]):
             raise self._client.error(
                 f"does not run this run's weights: its log-probs differ from ours by {gap:.2g} a token. "
                 "It has another model or dtype, or lacks --logprobs-mode."
+            )
+        if self._suspect_gap is None:
+            self._suspect_gap = max(3 * gap, largest / 10)
+        elif gap > self._suspect_gap:  # Rounding may grow as the policy sharpens, so the run goes on.
+            self._suspect_gap = math.inf
+            log.warning(
+                f"The vLLM server's log-probs now differ from ours by {gap:.2g} a token, over three times as "
+                "much as at first. If sampler_gap keeps growing, it is not taking all of the weights."
             )
