@@ -43,7 +43,10 @@ def task(model, rewards=("number", "length")):
 
 
 def grpo(model, *flags):
-    return main(["grpo", *task(model), "--output-dir", "run", *flags])
+    usual = task(model)
+    if "--prompts" in flags:  # A flag that takes a list may be given only once.
+        del usual[usual.index("--prompts") : usual.index("--prompts") + 2]
+    return main(["grpo", *usual, "--output-dir", "run", *flags])
 
 
 def test_help_import_and_early_errors_need_no_torch():

@@ -99,10 +99,10 @@ def test_a_step_that_runs_out_is_retried_and_loses_nothing(tiny_folder, tmp_path
     tune(tiny_folder, tmp_path / "ample")
     new, share, rewarded = Engine.begin, Scorer.backward, []
 
-    def few_slots(self, sampling, capacity):
+    def few_slots(self, sampling, capacity, grow):
         if capacity.slots > 3:
             raise torch.OutOfMemoryError
-        return new(self, sampling, capacity)
+        return new(self, sampling, capacity, grow)
 
     def fail_after_adding_a_gradient(*arguments):
         result = share(*arguments)

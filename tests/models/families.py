@@ -27,7 +27,7 @@ from tetherlm.models.io.loading import load_for_training
 from tetherlm.models.io.saving import save_model
 from tetherlm.models.io.source import ModelSource
 from tetherlm.rollout.sampling import SamplingParams
-from tetherlm.trainer.loading import routed
+from tetherlm.trainer.loading import prepare_model
 
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 _ROUTED = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
@@ -146,7 +146,7 @@ def check_family(family, folder):
     source, how = ModelSource(str(folder / "start")), LoadOptions(torch.float32)
     with ExitStack() as stack:
         loaded = load_for_training(source, how, Lora())
-        model = routed(stack, loaded.module, 64)
+        model = prepare_model(stack, loaded.module, 64)
         assert_close(model.score(EPISODES, 1.0, TILE).logps, expected_logps(stock, EPISODES))
         assert_scores_as_stock(model)
         assert_sampled_as_stock(
@@ -159,7 +159,7 @@ def check_family(family, folder):
 
     with ExitStack() as stack:
         loaded = load_for_training(source, how, Lora(2, 4))
-        adapted = routed(stack, loaded.module, 64)
+        adapted = prepare_model(stack, loaded.module, 64)
         assert adapted.route.fast == model.route.fast
         adapted.score(EPISODES, 1.0, TILE).logps.sum().backward()
         assert all(weight.grad is not None for weight in loaded.masters.values())

@@ -47,7 +47,7 @@ def coupled(index, logprobs):
 @settings(max_examples=20)
 @given(GROUPS, PLANS, st.sets(st.integers(1, 2)))
 def test_log_probs_and_gradients_equal_the_stock_forward(family, drawn, plan, no_grad):
-    model, seen = model_of(family), {}
+    model, seen, no_grad = model_of(family), {}, {index for index in no_grad if index < len(drawn)}
     groups = [
         [Episode(prompt, *zip(*turns, strict=True)) for turns in completions] for prompt, completions in drawn
     ]
