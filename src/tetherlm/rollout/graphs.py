@@ -25,8 +25,8 @@ class CapturedSteps:
         # Freeing any graph frees its stream's cuBLAS workspace, which others may use (pytorch#193402).
         self._stream = torch.cuda.Stream()
 
-    def batch_for(self, live: int) -> int:
-        return min(self._rows, max(_SMALLEST_BATCH, 1 << (live - 1).bit_length()))
+    def batch_for(self, running: int) -> int:
+        return min(self._rows, max(_SMALLEST_BATCH, 1 << (running - 1).bit_length()))
 
     def __call__(self, batch: int) -> None:
         if batch in self._graphs:

@@ -103,9 +103,8 @@ class Trainer(Policy):
                 raise
 
         def backward(plan: Plan) -> Totals:
-            return Scorer(self.model, self.reference, groups, temperature, plan).backward(
-                noting_failure, no_grad
-            )
+            scorer = Scorer(self.model, self.reference, groups, temperature, plan)
+            return scorer.backward(noting_failure, no_grad)
 
         with self._user_call():
             groups = self._planned(groups, self.spec.source, temperature, accumulates=bool(self.pending))
