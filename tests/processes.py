@@ -18,6 +18,9 @@ FORKS.set_forkserver_preload(
     [
         "pytest",
         "peft",
+        "openai.resources.chat",
+        "starlette.applications",
+        "uvicorn",
         "tetherlm.api",
         "tetherlm.cli.main",
         "tetherlm.jobs.grpo.setup",

@@ -163,7 +163,7 @@ def check_family(family, folder):
         assert adapted.route.fast == model.route.fast
         adapted.score(EPISODES, 1.0, TILE).logps.sum().backward()
         assert all(weight.grad is not None for weight in loaded.masters.values())
-        torch.optim.AdamOptions(loaded.masters.values(), 0.01).step()
+        torch.optim.Adam(loaded.masters.values(), 0.01).step()
         tuned = adapted.score(EPISODES, 1.0, TILE).logps
         assert (tuned - expected_logps(stock, EPISODES)).abs().max() > 1e-2
         save_model(folder / "adapter", adapted.module, source.files_to_save(adapter=True), torch.float32, {})
