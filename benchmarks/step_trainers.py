@@ -23,7 +23,7 @@ def measure(workload: Workload, trainer, *arguments) -> dict:
         "first_ended": first["ended"],
         "fastest": min(seconds),
         "slowest": max(seconds),
-        "rollouts": [row["rollout_seconds"] for row in rows],
+        "rollouts": [row.get("rollout_seconds", 0) for row in rows],
     }
 
 
