@@ -8,7 +8,7 @@ from transformers import AutoModelForSequenceClassification
 
 from tests.rewards.making import batch, reward_set
 from tests.tiny import END, save_tiny, tiny_model, tiny_tokenizer
-from tetherlm.errors import InputError
+from tetherlm.errors import InputError, RewardError
 from tetherlm.rewards import classifier
 
 TEXTS = ["a", "a much longer reply", "12+3"]
@@ -55,11 +55,17 @@ def test_a_reward_model_scores_prompt_and_completion(tmp_path):
     assert scores(f"classifier:{tmp_path}", rows) == pytest.approx(expected, abs=1e-5)
 
 
-def test_a_text_that_is_too_long_is_scored_by_its_end_with_a_warning(tmp_path, caplog):
-    model = save_classifier(tmp_path, ["score"], max_position_embeddings=4)
-    expected = [alone(model, "<bos>abc").item()]
-    assert scores(f"classifier:{tmp_path}", batch("abc")) == pytest.approx(expected, abs=1e-5)
-    assert "reads 4 tokens at most" in caplog.text
+def test_a_label_is_averaged_over_all_parts_of_a_long_text(tmp_path):
+    model = save_classifier(tmp_path, ["BAD", "GOOD"], max_position_embeddings=4)
+    first, second, short = (alone(model, f"<bos>{text}").softmax(-1)[1].item() for text in ("abc", "d", "e"))
+    expected = [(4 * first + 2 * second) / 6, short]
+    assert scores(f"classifier:{tmp_path}:GOOD", batch("abcd", "e")) == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_reward_model_never_scores_part_of_a_text(tmp_path):
+    save_classifier(tmp_path, ["score"], max_position_embeddings=4)
+    with pytest.raises(RewardError, match=r"has no score for .* over the 4 tokens.*--on-reward-error skip"):
+        scores(f"classifier:{tmp_path}", batch("abc"))
 
 
 @pytest.mark.parametrize(

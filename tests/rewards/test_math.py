@@ -43,6 +43,12 @@ def maths():
         ("4500", r"\boxed{4.5e3}", r"\boxed{4.5e2}"),
         ("2e - 1", r"\boxed{2e-1}", "0.2"),
         (r"\frac{2e+1}{2}", r"\boxed{e + \frac12}", "10"),
+        ("2", r"\boxed{2 \text{ cm}}", r"\boxed{2ab}"),
+        ("2ab", r"\boxed{2ba}", r"\boxed{2}"),
+        ("3t", r"So it is $3t$.", r"\boxed{3}"),
+        ("5 m", r"\boxed{5}", r"\boxed{5c}"),
+        ("0.0000001", r"\boxed{10^{-7}}", r"\boxed{0.0000002}"),
+        (r"\frac13", r"\boxed{0.333333}", r"\boxed{0.33}"),
         ("Evelyn", "Evelyn", r"\boxed{\text{Navin}}"),
     ],
 )

@@ -1,9 +1,10 @@
 """A Hugging Face sequence classifier as a reward. torch is imported only once the model is needed."""
 
-import logging
 import math
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
+from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from tetherlm.errors import InputError
@@ -13,8 +14,6 @@ from tetherlm.text import first_line
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
-
-logger = logging.getLogger(__name__)
 
 _TOKENS_PER_PASS_ON_CPU, _TOKENS_PER_PASS_ON_GPU = 1024, 4096
 _WIDTH_STEP = 16
@@ -36,7 +35,6 @@ class Classifier(Reward):
         self._trust_remote_code = trust_remote_code
         self._max_completion_length = max_completion_length
         self._model: PreTrainedModel = None
-        self._warned_of_cut = False
 
     def prepare(self, device: str) -> None:
         if self._model is None:
@@ -68,12 +66,14 @@ class Classifier(Reward):
             activations + 4 * length * (1 + heads)
         )
 
-    def __call__(self, batch: RewardBatch, log: RewardLog) -> list[float]:
-        rows = [self._encode(*pair) for pair in zip(batch.prompts, batch.replies(), strict=True)]
+    def __call__(self, batch: RewardBatch, log: RewardLog) -> list[float | InputError]:
+        texts = [self._encode(*pair) for pair in zip(batch.prompts, batch.replies(), strict=True)]
+        rows = [part for parts in texts for part in parts]
         scores: dict[int, float] = {}
         for chunk in self._chunks(rows):
             scores.update(zip(chunk, self._score([rows[index] for index in chunk]), strict=True))
-        return [scores[index] for index in range(len(rows))]
+        in_order = (scores[index] for index in range(len(rows)))
+        return [self._combined(parts, list(islice(in_order, len(parts)))) for parts in texts]
 
     def _load(self, device: str) -> "PreTrainedModel":
         from transformers import AutoModelForSequenceClassification, AutoTokenizer
@@ -107,7 +107,6 @@ class Classifier(Reward):
         self._limit = min(
             self._tokenizer.model_max_length, getattr(config, "max_position_embeddings", None) or 2**31
         )
-        self._tokenizer.truncation_side = "left"
         return model.eval().requires_grad_(False)
 
     def _find_output(self, labels: dict[int, str]) -> int:
@@ -122,21 +121,25 @@ class Classifier(Reward):
             raise InputError(f"The reward {self.label!r} names no label of its model. Use one of {choices}.")
         return found[0]
 
-    def _encode(self, prompt: Any, completion: str) -> list[int]:
+    def _encode(self, prompt: Any, completion: str) -> list[list[int]]:
+        """The text's ids, in as many parts as the model's context calls for."""
         tokenizer = self._tokenizer
         text, add_specials = (completion, True) if self._class else self._dialogue(prompt, completion)
         ids = tokenizer(text, add_special_tokens=add_specials, verbose=False)["input_ids"]
         if len(ids) > self._limit:
-            if not self._warned_of_cut:
-                logger.warning(
-                    f"The reward {self.label!r} reads {self._limit} tokens at most, and a text has "
-                    f"{len(ids)}. Such texts are scored by their end; lower max_completion_length."
-                )
-            self._warned_of_cut = True
-            ids = tokenizer(text, add_special_tokens=add_specials, truncation=True, max_length=self._limit)
-            ids = ids["input_ids"]
+            options = {"truncation": True, "max_length": self._limit, "return_overflowing_tokens": True}
+            return tokenizer(text, add_special_tokens=add_specials, **options)["input_ids"]
         # A model cannot run on no tokens, so an empty text is read as its end token.
-        return ids or [tokenizer.eos_token_id or 0]
+        return [ids or [tokenizer.eos_token_id or 0]]
+
+    def _combined(self, parts: list[list[int]], scores: list[float]) -> float | InputError:
+        """A label's probability is the mean over a long text's parts. A reward model must read it whole."""
+        if len(parts) > 1 and not self._class:
+            return InputError(
+                f"With its prompt, that is over the {self._limit:,} tokens that this reward model reads. "
+                "Lower --max-completion-length, shorten the prompts"
+            )
+        return fmean(scores, weights=list(map(len, parts)))
 
     def _dialogue(self, prompt: Any, completion: str) -> tuple[str, bool]:
         """Returns a reward model's input, and whether it still lacks the tokenizer's special tokens."""

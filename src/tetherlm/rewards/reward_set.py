@@ -247,7 +247,9 @@ class RewardSet:
             if value is not None and (number is None or not abs(number) * scale <= _LARGEST_REWARD):
                 where = f"{batch.locations[row]} (completion {excerpt(batch.completions[row])})"
                 what, fix = f"returned {excerpt(value)}", "Return a finite number, or None for no score"
-                if isinstance(value, BaseException):
+                if isinstance(value, InputError):  # A built-in reward could not read the text.
+                    what, fix = "has no score", str(value)
+                elif isinstance(value, BaseException):
                     what, fix = f"raised {describe_exception(value)}", "Fix the function"
                 elif number is not None and abs(number) <= _LARGEST_REWARD:
                     fix = "Times its weight, that is too large for float32. Lower --reward-weights"
