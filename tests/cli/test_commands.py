@@ -223,7 +223,12 @@ def test_ingest_and_inspect(capsys):
 
 @pytest.mark.parametrize(
     ("typed", "template"),
-    [(r"{q}\nAnswer:", "{q}\nAnswer:"), (r"{q} \neq 1", r"{q} \neq 1"), ("{q}\n" + r"\n", "{q}\n" + r"\n")],
+    [
+        (r"{q}\nAnswer:", "{q}\nAnswer:"),
+        (r"{q} \neq 1", r"{q} \neq 1"),
+        (r"{q}\nequal to:", "{q}\nequal to:"),
+        ("{q}\n" + r"\n", "{q}\n" + r"\n"),
+    ],
 )
 def test_line_breaks_in_a_typed_template(typed, template):
     flags = [*task("m"), "--output-dir", "o", "--prompt-template", typed]

@@ -1,7 +1,6 @@
 """A command's flags, made from its settings."""
 
 import io
-import logging
 import re
 import sys
 from collections import Counter
@@ -17,7 +16,9 @@ from tetherlm.readers.config import read_toml
 from tetherlm.settings import GrpoSettings, Settings, flag
 from tetherlm.text import visible
 
-log = logging.getLogger(__name__)
+_LATEX_AFTER_N = (
+    "(?:eq?|eg|u|i|abla|ot(?:in)?|mid|[lg]eq|less|gtr|su[bp]seteq|ew(?:line|command)|oindent)(?![a-zA-Z])"
+)
 
 S = TypeVar("S", bound=Settings)
 
@@ -54,11 +55,11 @@ def parse_flags(kind: type[S], command: str, arguments: list[str], offers_json: 
         if isinstance(value, list) and typed[name] > 1:
             raise InputError(f"{flag(name)} is given twice. Give it once, with all its values after it.")
     for name in filter(parsed.get, ("prompt_template", "prompt")):
-        parsed[name] = _with_line_breaks(parsed[name], name)
+        parsed[name] = _with_line_breaks(parsed[name])
     for name in filter(parsed.get, ("prompts", "eval_prompts", "examples", "eval_examples")):
         parsed[name] = parsed[name][0] if len(parsed[name]) == 1 else list(map(_FileName, parsed[name]))
     if parsed.get("stop_strings"):
-        parsed["stop_strings"] = [_with_line_breaks(one, "stop_strings") for one in parsed["stop_strings"]]
+        parsed["stop_strings"] = [_with_line_breaks(one) for one in parsed["stop_strings"]]
     given = {
         name: value
         for name, value in parsed.items()
@@ -69,16 +70,9 @@ def parse_flags(kind: type[S], command: str, arguments: list[str], offers_json: 
     return kind.parse(values), as_json
 
 
-def _with_line_breaks(typed: str, name: str) -> str:
-    r"""A shell passes \n on as two characters. Before a small letter it may be LaTeX, such as \neq."""
-    if "\n" in typed:
-        return typed
-    template = re.sub(r"\\n(?![a-z])", "\n", typed)
-    if kept := re.search(r"\\n[a-z]+", template):
-        log.warning(
-            r"Warning: %s keeps %s as typed. For a line break there, use $'...\n...'.", flag(name), kept[0]
-        )
-    return template
+def _with_line_breaks(typed: str) -> str:
+    r"""A shell passes \n on as two characters. They stay if they begin a LaTeX command, such as \neq."""
+    return typed if "\n" in typed else re.sub(rf"\\n(?!{_LATEX_AFTER_N})", "\n", typed)
 
 
 def _read_config(kind: type[Settings], path: str) -> dict[str, Any]:
