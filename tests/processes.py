@@ -23,6 +23,8 @@ FORKS.set_forkserver_preload(
         "uvicorn",
         "tetherlm.api",
         "tetherlm.cli.main",
+        "tetherlm.jobs.distill.setup",
+        "tetherlm.jobs.dpo.setup",
         "tetherlm.jobs.grpo.setup",
         "tetherlm.jobs.pretrain.setup",
         "tetherlm.jobs.sft.setup",

@@ -17,6 +17,7 @@ from tests.tuning import PROMPTS, digit_share, logged, saved_weights, tune
 STEPS = 8
 TEXT = "the cat sat on the mat. 1+2 is 3.\nwhy not? " * 3
 EXAMPLES = [row | {"answer": row["prompt"][::-1]} for row in PROMPTS]
+PAIRS = [{"prompt": row["prompt"], "chosen": row["answer"], "rejected": "no"} for row in EXAMPLES]
 
 
 def noisy(completions):
@@ -77,6 +78,14 @@ SCENARIOS = {
         "max_completion_length": 30,
     },
     "sft": {"examples": EXAMPLES, "eval_examples": EXAMPLES[:2], "batch_size": 3, "weight_decay": 0.1},
+    "dpo": {"examples": PAIRS, "eval_examples": PAIRS[:2], "batch_size": 3},
+    "distill": {
+        "prompts": PROMPTS,
+        "eval_prompts": PROMPTS[:2],
+        "prompts_per_step": 3,
+        "num_generations": 2,
+        "max_completion_length": 4,
+    },
     "ngram": {"model": "ngram", "width": 8, "batch_size": 45},
     "llama": {"context": 12, "batch_size": 4, "dtype": "bfloat16", "lr_scheduler_type": "constant"},
 }
@@ -85,6 +94,7 @@ SCENARIOS = {
 def make_inputs(folder):
     folder = Path(folder)
     save_tiny(folder / "model", num_hidden_layers=1)
+    save_tiny(folder / "teacher", num_hidden_layers=1, hidden_size=48, seed=1)
     save_agent(folder / "agent-model")
     (folder / "text.txt").write_text(TEXT)
     return folder
@@ -99,8 +109,10 @@ def train(inputs, scenario, output_dir, **changes):
     if "reward" in options:
         return tune(output_dir=output_dir, **options)
     options = {"output_dir": output_dir, "eval_steps": 3, "learning_rate": 1e-3, "device": "cpu"} | options
+    if scenario == "distill":
+        return tetherlm.distill(**{"teacher": inputs / "teacher"} | options)
     if "examples" in options:
-        return tetherlm.train_sft(**options)
+        return (tetherlm.train_dpo if scenario == "dpo" else tetherlm.train_sft)(**options)
     return tetherlm.pretrain(**{"corpus": inputs / "text.txt"} | options)
 
 

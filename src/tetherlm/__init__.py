@@ -6,7 +6,18 @@ from typing import TYPE_CHECKING, Any
 from tetherlm.errors import TetherError
 
 if TYPE_CHECKING:
-    from tetherlm.api import evaluate, generate, ingest, merge, open_corpus, pretrain, train_grpo, train_sft
+    from tetherlm.api import (
+        distill,
+        evaluate,
+        generate,
+        ingest,
+        merge,
+        open_corpus,
+        pretrain,
+        train_dpo,
+        train_grpo,
+        train_sft,
+    )
     from tetherlm.ops.episode import Episode
     from tetherlm.trainer.trainer import Trainer
 
@@ -15,12 +26,14 @@ __all__ = [
     "Episode",
     "TetherError",
     "Trainer",
+    "distill",
     "evaluate",
     "generate",
     "ingest",
     "merge",
     "open_corpus",
     "pretrain",
+    "train_dpo",
     "train_grpo",
     "train_sft",
 ]

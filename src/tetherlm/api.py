@@ -14,6 +14,8 @@ from tetherlm.progress import Callback
 from tetherlm.report import summaries
 from tetherlm.runs.result import DryRun, RunResult
 from tetherlm.settings import (
+    DistillSettings,
+    DpoSettings,
     EvalSettings,
     GenerateSettings,
     GrpoSettings,
@@ -30,7 +32,18 @@ from tetherlm.text import show
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-__all__ = ["evaluate", "generate", "ingest", "merge", "open_corpus", "pretrain", "train_grpo", "train_sft"]
+__all__ = [
+    "distill",
+    "evaluate",
+    "generate",
+    "ingest",
+    "merge",
+    "open_corpus",
+    "pretrain",
+    "train_dpo",
+    "train_grpo",
+    "train_sft",
+]
 
 _AnyTokenizer: TypeAlias = Parsed["StrPath | PreTrainedTokenizerBase | None", Any]
 _ANY_TOKENIZER = "char, word, a Hugging Face model's name or folder, or a loaded tokenizer."
@@ -44,6 +57,12 @@ class _GrpoKeywords(_CallbackKeyword, TokenizerKeyword, GrpoSettings): ...
 
 
 class _SftKeywords(_CallbackKeyword, TokenizerKeyword, SftSettings): ...
+
+
+class _DpoKeywords(_CallbackKeyword, TokenizerKeyword, DpoSettings): ...
+
+
+class _DistillKeywords(_CallbackKeyword, TokenizerKeyword, DistillSettings): ...
 
 
 class _EvalKeywords(TokenizerKeyword, EvalSettings): ...
@@ -80,6 +99,26 @@ def train_sft(*, tokenizer: Any = None, callback: Callback | None = None, **opti
     """
     settings = SftSettings.parse(options)
     return _returned(preflight.sft(settings, tokenizer, callback), settings.output_dir)
+
+
+@signature_of(_DpoKeywords)
+def train_dpo(*, tokenizer: Any = None, callback: Callback | None = None, **options: Any) -> RunResult:
+    """Tune `model` to prefer the chosen reply of each pair in `examples`, into `output_dir`.
+
+    `model` may be a loaded one, with its `tokenizer`. `examples` may be a list or a `datasets.Dataset`.
+    """
+    settings = DpoSettings.parse(options)
+    return _returned(preflight.dpo(settings, tokenizer, callback), settings.output_dir)
+
+
+@signature_of(_DistillKeywords)
+def distill(*, tokenizer: Any = None, callback: Callback | None = None, **options: Any) -> RunResult:
+    """Teach `model` to predict as `teacher` does, on its own completions of `prompts`, into `output_dir`.
+
+    Either may be a loaded model, with the `tokenizer` that both use.
+    """
+    settings = DistillSettings.parse(options)
+    return _returned(preflight.distill(settings, tokenizer, callback), settings.output_dir)
 
 
 @signature_of(_PretrainKeywords)

@@ -20,6 +20,8 @@ from tetherlm.runs.output_file import check_output
 from tetherlm.runs.result import DryRun, RunResult
 from tetherlm.runs.trackers import check_trackers
 from tetherlm.settings import (
+    DistillSettings,
+    DpoSettings,
     EvalSettings,
     GenerateSettings,
     GrpoSettings,
@@ -29,6 +31,7 @@ from tetherlm.settings import (
     RunOptions,
     ServeSettings,
     SftSettings,
+    TaskOptions,
 )
 from tetherlm.text import show
 from tetherlm.trainer.runtime import tuned_process
@@ -38,10 +41,7 @@ def grpo(
     settings: GrpoSettings, tokenizer: Any = None, callback: Callback | None = None
 ) -> RunResult | DryRun:
     with _running() as progress, ExitStack() as stack:
-        for prompts in (settings.prompts, settings.eval_prompts):
-            if prompts is not None:
-                check_source(prompts)
-        _check_reporting(settings, callback)
+        _check_data_and_reporting(settings, callback, settings.prompts, settings.eval_prompts)
         code = UserCode.load(settings, stack, settings.advantage_function)
         _require_reward(code, settings.reference)
         if settings.dynamic_sampling and not code.rewards.names:
@@ -56,14 +56,32 @@ def grpo(
 
 def sft(settings: SftSettings, tokenizer: Any = None, callback: Callback | None = None) -> RunResult | DryRun:
     with _running() as progress:
-        for examples in (settings.examples, settings.eval_examples):
-            if examples is not None:
-                check_source(examples)
-        _check_reporting(settings, callback)
+        _check_data_and_reporting(settings, callback, settings.examples, settings.eval_examples)
         progress("Starting")
         from tetherlm.jobs.sft.setup import train_sft
 
         return train_sft(settings, tokenizer, callback, progress)
+
+
+def dpo(settings: DpoSettings, tokenizer: Any = None, callback: Callback | None = None) -> RunResult | DryRun:
+    with _running() as progress:
+        _check_data_and_reporting(settings, callback, settings.examples, settings.eval_examples)
+        progress("Starting")
+        from tetherlm.jobs.dpo.setup import train_dpo
+
+        return train_dpo(settings, tokenizer, callback, progress)
+
+
+def distill(
+    settings: DistillSettings, tokenizer: Any = None, callback: Callback | None = None
+) -> RunResult | DryRun:
+    with _running() as progress, ExitStack() as stack:
+        _check_data_and_reporting(settings, callback, settings.prompts, settings.eval_prompts)
+        code = UserCode.load(TaskOptions.of(settings), stack, scores=False)
+        progress("Starting")
+        from tetherlm.jobs.distill.setup import distill
+
+        return distill(settings, code, tokenizer, callback, progress)
 
 
 def pretrain(
@@ -83,7 +101,7 @@ def pretrain(
             )
         if isinstance(settings.corpus, str) and not is_store(settings.corpus):
             expand_paths([settings.corpus])
-        _check_reporting(settings, callback)
+        _check_data_and_reporting(settings, callback)
         progress("Starting")
         from tetherlm.jobs.pretrain.setup import pretrain
 
@@ -146,7 +164,10 @@ def _require_reward(code: UserCode, reference: object) -> None:
         )
 
 
-def _check_reporting(settings: RunOptions, callback: Callback | None) -> None:
+def _check_data_and_reporting(settings: RunOptions, callback: Callback | None, *sources: object) -> None:
+    for source in sources:
+        if source is not None:
+            check_source(source)
     check_trackers(settings.report_to)
     if callback is not None and not callable(callback):
         raise InputError(f"callback is a {type(callback).__name__}. Give one function of a step's metrics.")

@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,6 +17,8 @@ from tetherlm.text import visible
 
 _SECONDS_BETWEEN_LINES = 5
 _SECONDS_BETWEEN_FRAMES = 0.1
+# After so long without news, a log or a bar says what the job is doing.
+_SILENT_SECONDS = {"log": 20.0, "bar": 2.0}
 
 # A user's function, which is called with each step's metrics.
 Callback = Callable[[dict[str, Any]], object]
@@ -29,7 +32,14 @@ def no_progress(stage: str, done: int = 0, total: int | None = None, note: str =
     pass
 
 
+def note_activity(activity: str) -> None:
+    """Says what is being done within a step. It is shown only if the step takes long."""
+    _Display.activity = activity
+
+
 class _Display(logging.Handler):
+    activity = ""
+
     def __init__(self) -> None:
         super().__init__()
         self._console = Console(
@@ -48,18 +58,23 @@ class _Display(logging.Handler):
                 *columns, console=self._console, transient=True, redirect_stdout=sys.stdout.isatty()
             )
             self._bar.start()
+        self._text, self._called_at, self._ended = "", self._shown_at, threading.Event()
+        self._heartbeat = threading.Thread(target=self._break_silences, daemon=True)
+        self._heartbeat.start()
 
     def __call__(self, stage: str, done: int = 0, total: int | None = None, note: str = "") -> None:
         now, is_new = time.monotonic(), stage != self._stage
         if not done or stage not in self._starts:
             self._starts[stage] = now, done
-        self._stage = stage
+        self._stage, self._called_at, _Display.activity = stage, now, ""
+        self._text = text = "  ".join(
+            filter(None, [_count(done, total), note, self._time_left(stage, done, total)])
+        )
         pause = _SECONDS_BETWEEN_FRAMES if self._bar else _SECONDS_BETWEEN_LINES
         wanted = is_new if self._bar else bool(note) and done in (1, total)
         if not wanted and now - self._shown_at < pause:
             return
         self._shown_at = now
-        text = "  ".join(filter(None, [_count(done, total), note, self._time_left(stage, done, total)]))
         if self._bar is None:
             self._console.print(f"{stage} {text}".rstrip())
             return
@@ -76,9 +91,25 @@ class _Display(logging.Handler):
         )
 
     def close(self) -> None:
+        self._ended.set()
+        self._heartbeat.join()
         if self._bar:
             self._bar.stop()
         super().close()
+
+    def _break_silences(self) -> None:
+        longest = _SILENT_SECONDS["bar" if self._bar else "log"]
+        while not self._ended.wait(longest / 4):
+            now = time.monotonic()
+            if not self._stage or now - self._shown_at < longest:
+                continue
+            self._shown_at = now
+            news = ": ".join(filter(None, [f"{now - self._called_at:,.0f} s since then", self.activity]))
+            if self._bar is None:
+                self._console.print(f"{self._stage} {self._text}".rstrip(), f"({news})")
+                continue
+            for task in self._bar.task_ids:
+                self._bar.update(task, note=f"{self._text}  ({news})")
 
     def _time_left(self, stage: str, done: int, total: int | None) -> str:
         started, first = self._starts[stage]

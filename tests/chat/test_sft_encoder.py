@@ -128,7 +128,7 @@ def test_a_label_that_the_replies_name_is_a_class(caplog):
     rows = [{"prompt": f"{n}", "completion": ("even", "odd")[n % 2], "label": n % 2} for n in range(10)]
     assert len(learned(*rows)) == 10 and not caplog.messages
     assert len(learned(*(row | {"completion": row["prompt"]} for row in rows))) == 5
-    assert "left out 5 of 10 rows" in caplog.text
+    assert "Left out 5 of 10 rows" in caplog.text
 
 
 @pytest.mark.parametrize(

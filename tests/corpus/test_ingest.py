@@ -9,6 +9,8 @@ import sys
 import tracemalloc
 from pathlib import Path
 
+import pyarrow.csv
+import pyarrow.parquet
 import pytest
 
 from tests.corpus.samples import all_tokens, numbered_records, numbers, random_text, text_of, write_jsonl
@@ -70,18 +72,32 @@ def test_record_files_become_records_unless_a_tokenizer_is_set(store, tmp_path):
     ]
     with pytest.raises(InputError, match="holds prompt records, not tokens"):
         ingest(store=store, texts=["a"], append=True)
-    corpus = ingest([path], store, tokenizer="char", replace=True)
-    assert text_of(corpus) == path.read_text()
+    with pytest.raises(InputError, match=r"no column 'text'.*tetherlm sft"):
+        ingest([path], store, tokenizer="char", replace=True)
+    corpus = ingest([write_jsonl(path, [{"text": "ab"}])], store, tokenizer="char", replace=True)
+    assert corpus.documents == 1 and len(corpus) == 3
     with pytest.raises(InputError, match="not prompt records"):
         corpus.records()
 
 
-def test_records_read_as_text_are_pointed_out(tmp_path, caplog):
-    (tmp_path / "a.txt").write_text("one")
-    spool_text(tmp_path / "a.txt")
-    assert not caplog.text
-    spool_text(write_jsonl(tmp_path / "rows.jsonl", [{"text": "one"}]))
-    assert "rows.jsonl holds records, but is read as text" in caplog.text
+@pytest.mark.parametrize("kind", ["jsonl", "csv", "parquet"])
+def test_each_records_text_is_a_document(kind, tmp_path):
+    rows = pyarrow.Table.from_pylist([{"id": 1, "Text": 'one, "two"\n3'}, {"id": 2, "Text": "four" * 50000}])
+    write = {
+        "jsonl": lambda rows, path: write_jsonl(path, rows.to_pylist()),
+        "csv": pyarrow.csv.write_csv,
+        "parquet": pyarrow.parquet.write_table,
+    }
+    write[kind](rows, tmp_path / "rows")
+    expected = ingest(store=tmp_path / "store", texts=rows["Text"].to_pylist())
+    assert spool_text(tmp_path / "rows").fingerprint == expected.fingerprint
+
+
+def test_other_json_is_text_and_a_record_without_its_text_is_refused(tmp_path):
+    (tmp_path / "package.json").write_text('{"name": "x", "version": 1}')
+    assert text_of(spool_text(tmp_path / "package.json")) == '{"name": "x", "version": 1}'
+    with pytest.raises(InputError, match="line 2: column 'text' holds no text"):
+        spool_text(write_jsonl(tmp_path / "rows.jsonl", [{"text": "one"}, {"body": "two"}]))
 
 
 @pytest.mark.parametrize("tokenizer", ["char", "word"])

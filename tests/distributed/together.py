@@ -18,6 +18,8 @@ PLAIN |= {
     "agent": {},
     "own-agent": {"max_steps": 3},
     "sft": {},
+    "dpo": {"max_steps": 3},
+    "distill": {"max_steps": 3},
     "reuse": {"reward": digit_share, "dtype": "float32"},
     "lora": {"reward": digit_share},
     "stale": {"reward": digit_share},

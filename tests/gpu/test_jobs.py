@@ -75,6 +75,10 @@ TRAINING = {
     "sampling from vLLM": Training(with_vllm),
     "sft": Training(scenario("sft")),
     "sft of an end token's rows": Training(scenario("sft", "llama", BASE_MODEL, lora_r=2)),
+    # These two also wait for the figures of each pair or completion.
+    "dpo": Training(scenario("dpo"), most_waits=4),
+    "distill": Training(scenario("distill"), most_waits=4),
+    "distill under LoRA": Training(scenario("distill", lora_r=2), dtype="bfloat16", most_waits=4),
     "pretraining a transformer": Training(scenario("llama"), dtype="bfloat16"),
     "pretraining an n-gram model": Training(scenario("ngram"), "plain"),
 }

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from tetherlm.ops.head import exact_kl, head_logprobs, logprobs
+from tetherlm.ops.head import head_logprobs, logprobs
 from tetherlm.ops.linear import linear
 from tetherlm.ops.logits import LogitTransform
 
@@ -32,14 +32,6 @@ def test_the_tiled_head_equals_its_plain_twin(tokens, vocabulary, tile, biased, 
     torch.testing.assert_close(tiled, plain, atol=1e-4, rtol=1e-4)
     gradients = [torch.autograd.grad(result[0], inputs, grad) for result in (tiled, plain)]
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
-
-
-def test_exact_kl_equals_torch_distributions():
-    policy, reference = torch.randn(2, 11, 40, generator=torch.Generator().manual_seed(0))
-    expected = torch.distributions.kl_divergence(
-        *(torch.distributions.Categorical(logits=logits) for logits in (policy, reference))
-    )
-    torch.testing.assert_close(exact_kl(policy.__getitem__, reference.__getitem__, 11, 4), expected)
 
 
 @pytest.mark.parametrize("prefers_onednn", [False, True])

@@ -171,16 +171,17 @@ class ChatFormat:
             return [{"role": "system", "content": system_prompt}, *messages]
         return messages
 
-    def episodes(self, example: DataRow, limit: int | None = None) -> list[Episode] | None:
+    def episodes(self, example: DataRow, limit: int | None = None, raw: bool = False) -> list[Episode] | None:
         """What `sft` learns from an example, or None if it is surely over `limit` tokens.
 
         Args:
             example: Its `answer` column is what is learned, as text or messages. With None there, every
                 assistant turn of the prompt is, or all of it if it is text.
             limit: Lets a long example be given up early. The caller still checks the episodes' lengths.
+            raw: The prompt and the answer are two parts of one text, which skips the chat template.
         """
         prompt, answer = self.prompt_of(example), example.columns["answer"]
-        is_text = isinstance(example.prompt, str) and answer is None
+        is_text = isinstance(example.prompt, str) and (raw or answer is None)
         if is_text and (prompt.earlier or prompt.tools):
             raise InputError(
                 f"{example.location}: the text is learned as it is, so a system, history or tools column "
@@ -200,6 +201,11 @@ class ChatFormat:
                 "write its unknown token there. Change that text, or use another model."
             )
         return episodes
+
+    @cached_property
+    def closing_ids(self) -> tuple[int, ...]:
+        """What the template writes after the end token of a conversation's last reply, often a newline."""
+        return tuple(self.codec.encode([self._turns.closing])[0][1:])
 
     def check_multi_turn(self, with_tools: bool, with_replies: bool) -> None:
         """Refuses a template that cannot carry tools' calls and results, or a user's further replies."""

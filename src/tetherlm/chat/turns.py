@@ -40,6 +40,12 @@ class TurnFormat:
         tags, unclosed = any_of(self.think_tags), opening[closed.end() if closed else 0 :].lstrip()
         self.header = tags.split(unclosed)[0] or tags.split(opening)[0]
 
+    @property
+    def closing(self) -> str:
+        """The end token of a last reply, and what follows it."""
+        last = self._text_after(TEXT, SAYING).removesuffix(self.header)
+        return "".join(last.partition(self._text_end)[1:]) if self._text_end else ""
+
     def split(self, context: str, before: Messages, turn: Message, prompt: ChatPrompt) -> tuple[str, str]:
         """The text that `turn` is learned after, and its own text as far as its end token.
 

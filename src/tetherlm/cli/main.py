@@ -52,6 +52,10 @@ def _inspect(settings: options.InspectSettings) -> str:
 COMMANDS = {
     "grpo": Command(options.GrpoSettings, lambda settings: summaries.of_run(preflight.grpo(settings))),
     "sft": Command(options.SftSettings, lambda settings: summaries.of_run(preflight.sft(settings))),
+    "dpo": Command(options.DpoSettings, lambda settings: summaries.of_run(preflight.dpo(settings))),
+    "distill": Command(
+        options.DistillSettings, lambda settings: summaries.of_run(preflight.distill(settings))
+    ),
     "eval": Command(
         options.EvalSettings,
         lambda settings: summaries.of_evaluation(preflight.evaluate(settings)),

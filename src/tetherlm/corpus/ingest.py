@@ -76,12 +76,13 @@ def spool_text(
     vocab_size: int | None = None,
     encoding: str | None = None,
     on_progress: OnProgress | None = None,
+    reads_raw: bool = False,
 ) -> Corpus:
     """A temporary corpus of tokens, which leaves nothing behind."""
     chosen_size = None if vocab_size == DEFAULT_VOCAB_SIZE else vocab_size
     options = _TextOptions(tokenizer or "char", parse_terminator(terminator), chosen_size)
     store = SpoolStore()
-    with closing(FileSource(files, encoding, on_progress)) as source, _writing(store) as writer:
+    with closing(FileSource(files, encoding, on_progress, reads_raw)) as source, _writing(store) as writer:
         writer.add_files(source, options)
     return Corpus(store.open())
 

@@ -1,6 +1,5 @@
 """Reads the files or strings of an ingest, and reports progress."""
 
-import logging
 import os
 import stat
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -12,18 +11,23 @@ from tetherlm.corpus.documents import BATCH_CHARACTERS
 from tetherlm.corpus.folder import is_store_file
 from tetherlm.errors import InputError
 from tetherlm.readers import InputFile, expand_paths, open_input
-from tetherlm.readers.records import refuse_surrogates
-
-logger = logging.getLogger(__name__)
+from tetherlm.readers.names import ANY_PROMPT_NAME, fold
+from tetherlm.readers.records import Record, refuse_surrogates
 
 Files = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 OnProgress = Callable[[int, int | None], None]  # Bytes done, and their total if it is known.
 
 
 class FileSource:
-    """Opens each file once and in turn, since any of them may be a pipe."""
+    """Opens each file once and in turn, since any of them may be a pipe.
 
-    def __init__(self, files: Files, encoding: str | None, on_progress: OnProgress | None) -> None:
+    As text, each record with a column `text` is a document, unless it `reads_raw` the file's characters.
+    """
+
+    def __init__(
+        self, files: Files, encoding: str | None, on_progress: OnProgress | None, reads_raw: bool = False
+    ) -> None:
+        self._reads_raw = reads_raw
         named = [files] if isinstance(files, str | os.PathLike) else files
         # A store may lie inside the folder that is ingested.
         paths = [path for path in expand_paths(named) if not is_store_file(Path(path).name)]
@@ -45,15 +49,17 @@ class FileSource:
                     f"{opened.name} holds records, and this corpus is text. Ingest it into another store, "
                     "or set tokenizer to read it as text."
                 )
-            text = opened.text()
-            if number == 0 and opened.holds_records:
-                logger.warning(
-                    "%s holds records, but is read as text, with its field names and punctuation. "
-                    "To leave those out, save only its text as a text file. To learn chats or answers "
-                    "from it, use `tetherlm sft`.",
-                    opened.name,
+            names = opened.column_names() if opened.holds_records and not self._reads_raw else set()
+            if "text" in names:
+                records = self._with_progress(opened, opened.records())
+                yield from (_chunks(_text_of(*located)) for located in records)
+            elif number == 0 and not ANY_PROMPT_NAME.isdisjoint(names):
+                raise InputError(
+                    f"{opened.name} holds records with no column 'text', so they are not documents. To learn "
+                    "chats or answers, use `tetherlm sft`. Otherwise call the documents' column 'text'."
                 )
-            yield self._with_progress(opened, text)
+            else:
+                yield self._with_progress(opened, opened.text())
 
     def records(self, refuse_text: bool) -> Iterator[tuple[str, dict[str, Any]]]:
         for opened in self._inputs():
@@ -88,6 +94,17 @@ class FileSource:
                 self._on_progress(self._done + reported, self._total)
 
 
+def _text_of(location: str, record: Record) -> str:
+    text = next((value for name, value in record.items() if fold(name) == "text"), None)
+    if not isinstance(text, str):
+        raise InputError(f"{location}: column 'text' holds no text. Fill it in, or remove the row.")
+    return text
+
+
+def _chunks(text: str) -> Iterator[str]:
+    return (text[start : start + BATCH_CHARACTERS] for start in range(0, len(text), BATCH_CHARACTERS))
+
+
 def _total_size(paths: Sequence[str]) -> int | None:
     if "-" in paths:
         return None
@@ -100,9 +117,8 @@ def string_sources(texts: Iterable[str], on_progress: OnProgress | None) -> Iter
 
     def chunks(index: int, text: str) -> Iterator[str]:
         nonlocal done
-        for start in range(0, len(text), BATCH_CHARACTERS):
-            chunk = refuse_surrogates(text[start : start + BATCH_CHARACTERS], f"texts[{index}]")
-            done += len(chunk.encode())
+        for chunk in _chunks(text):
+            done += len(refuse_surrogates(chunk, f"texts[{index}]").encode())
             yield chunk
             if on_progress:
                 on_progress(done, None)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from tetherlm.distributed.world import World
 
@@ -75,6 +75,15 @@ def like(divided: Tensor, local: Tensor) -> Tensor:
     return DTensor.from_local(
         local, divided.device_mesh, divided.placements, shape=divided.shape, stride=divided.stride()
     )
+
+
+def part_of(divided: Tensor, whole: Tensor) -> Tensor:
+    """This process's part of `whole`, which every process has, if it were divided as `divided` is."""
+    if not isinstance(divided, DTensor):
+        return whole
+    return distribute_tensor(
+        whole.detach(), divided.device_mesh, divided.placements, src_data_rank=None
+    ).to_local()
 
 
 def gathered(values: Tensor, dtype: torch.dtype) -> Tensor:

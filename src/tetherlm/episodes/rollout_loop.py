@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from tetherlm.errors import InputError, RunError
 from tetherlm.ops.tree import Ids
+from tetherlm.progress import note_activity
 from tetherlm.rollout.generation import Generation
 from tetherlm.rollout.sampler import Rollout
 from tetherlm.rollout.sampling import SamplingParams
@@ -152,6 +153,8 @@ class RolloutLoop:
     def _idle(self, seconds: float | None = None) -> bool:
         """Waits for a callback and runs it. The time limit holds only while there is a prompt to decode."""
         causes, started = Counter(filter(None, self._causes.values())), time.perf_counter()
+        if causes:
+            note_activity(f"waiting for {' and '.join(causes)}")
         try:
             callback = self._posted.get(timeout=seconds if self._requests else None)
         except Empty:

@@ -26,6 +26,7 @@ from tetherlm.episodes.seeding import Seeding
 from tetherlm.episodes.task import Task
 from tetherlm.episodes.trajectory import Group
 from tetherlm.ops.sampling import sample_key
+from tetherlm.progress import note_activity
 from tetherlm.prompts.prompt_set import Prompt
 from tetherlm.rewards.calling import in_background
 from tetherlm.rewards.reward import RewardBatch
@@ -238,6 +239,7 @@ class EpisodeRunner:
 def take_scores(result: RolloutResult, batch: Batch, score: Callable[[], RewardScores]) -> None:
     """Waits for the batch's scores, and notes them and the time that they took."""
     started = time.perf_counter()
+    note_activity("waiting for rewards")
     result.logged = _fill_in(batch, score())
     result.seconds["reward_seconds"] = seconds = time.perf_counter() - started
     result.waited["rewards"] = result.waited.get("rewards", 0.0) + seconds

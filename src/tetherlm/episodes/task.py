@@ -18,7 +18,6 @@ from tetherlm.rollout.sampling import SamplingParams, StopStrings
 from tetherlm.server.completion import check_chat_template
 from tetherlm.settings import TaskOptions
 from tetherlm.trainer.loading import ModelSpec
-from tetherlm.trainer.resolve_model import reference_source
 
 log = logging.getLogger(__name__)
 
@@ -72,15 +71,7 @@ class Task:
             log.warning("Skipped %d of %d prompts as too long.", loaded.skipped, loaded.skipped + len(loaded))
         return loaded
 
-    def model_spec(
-        self,
-        world: World,
-        groups: int,
-        group_size: int,
-        reference: object = None,
-        trust_remote_code: bool = False,
-        copies_start: bool = False,
-    ) -> ModelSpec:
+    def model_spec(self, world: World, groups: int, group_size: int) -> ModelSpec:
         """For rollouts of `groups` of the loaded prompts, over all processes. It loads any reward model."""
         self.rewards.prepare(str(world.device))
         prompt_length, length = max(1, self._checker.lengths.longest), self.options.max_completion_length
@@ -90,17 +81,9 @@ class Task:
             prompt_length,
             length,
             self._checker.lengths.shared,
-            keeps_reference=copies_start,
             reward_bytes=self.rewards.working_bytes(prompt_length),
             data_bytes=groups * group_size * (EPISODE_BYTES + length * SAMPLED_TOKEN_BYTES),
         )
         # An environment or an agent may make a prompt of any length.
         max_length = ((self.tools.factories or self.agent) and self.limits.context) or prompt_length + length
-        found = (
-            None
-            if reference is None
-            else reference_source(reference, self._source, trust_remote_code, max_length)
-        )
-        return ModelSpec(
-            self._source, self.chat, world, workload, max_length, found, open_ended=bool(self.agent)
-        )
+        return ModelSpec(self._source, self.chat, world, workload, max_length, open_ended=bool(self.agent))

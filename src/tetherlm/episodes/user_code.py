@@ -44,11 +44,15 @@ class UserCode(NamedTuple):
     advantage_function: AdvantageFunction | None = None
 
     @classmethod
-    def load(cls, options: TaskOptions, stack: ExitStack, advantage_function: object = None) -> "UserCode":
-        """`stack` closes the tools and the rewards."""
+    def load(
+        cls, options: TaskOptions, stack: ExitStack, advantage_function: object = None, scores: bool = True
+    ) -> "UserCode":
+        """`stack` closes the tools and the rewards. Unless it `scores`, no environment gives a reward."""
         files: LoadedFiles = {}
         tool_set = ToolSet(options, files, stack)
-        rewards = RewardSet(options, environment_rewards=tool_set.rewarding_kinds, files=files)
+        rewards = RewardSet(
+            options, environment_rewards=tool_set.rewarding_kinds if scores else (), files=files
+        )
         stack.callback(rewards.close)
         if options.pass_reward not in (None, *rewards.names):
             raise InputError(

@@ -64,9 +64,7 @@ def _of_many_prompts(
 ) -> Iterator[list[Row]]:
     """Checks the prompts and loads the model now, and samples as the result is read."""
     world, size = stack.enter_context(join_world(settings.device)), settings.num_generations
-    options = TaskOptions.model_construct(
-        **{name: one for name, one in settings if name in TaskOptions.model_fields}
-    )
+    options = TaskOptions.of(settings)
     task = Task(options, UserCode.load(options, stack), source)
     prompts = task.load(settings.prompts, stack, progress)
     world.require_same({"prompts": prompts.fingerprint})

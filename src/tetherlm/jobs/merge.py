@@ -5,15 +5,17 @@ from pathlib import Path
 
 import torch
 
-from tetherlm import files
 from tetherlm.errors import InputError, RunError, TetherError
 from tetherlm.files import expand_home
 from tetherlm.models.io.adapters import without_peft
 from tetherlm.models.io.loaders import FromCheckpoint
 from tetherlm.models.io.saving import save_model
 from tetherlm.models.io.source import ModelSource
+from tetherlm.report.model_card import merged_sections, model_card
+from tetherlm.runs import model_folders
 from tetherlm.settings import MergeSettings
 from tetherlm.trainer.resolve_model import located
+from tetherlm.trainer.saving import described_model
 
 
 def merge(settings: MergeSettings) -> Path:
@@ -33,9 +35,11 @@ def merge(settings: MergeSettings) -> Path:
     plain = module.merge_and_unload() if source.is_adapter else module
     dtype = getattr(torch, settings.save_dtype)
     write = partial(save_model, module=plain, files=source.files_to_save(), dtype=dtype, masters={})
+    training = merged_sections(model_folders.read_card(Path(source.name)))
+    card = model_card(described_model(source, is_adapter=False), training)
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        files.write_folder(folder, write)
+        model_folders.save(folder, write, card)
     except TetherError:
         raise
     except Exception as error:  # safetensors reports a full disk with an error of its own

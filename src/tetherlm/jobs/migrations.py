@@ -15,13 +15,19 @@ from tetherlm.settings import ColumnOptions
 from tetherlm.training.run import Run
 
 
+def has_old_rows(run: Run) -> bool:
+    """Whether 0.1 started the run, which then goes on saying so."""
+    if is_old := bool((run.folder.record or {}).get("identity", {}).get("old_rows")):
+        run.identity["old_rows"] = True
+    return is_old
+
+
 @contextmanager
 def columns_for(run: Run, chat: ChatFormat, current: type[Columns]) -> Iterator[type[Columns]]:
     """The class that reads this run's rows. For a run of 0.1, `chat` is changed to match."""
-    if not (run.folder.record or {}).get("identity", {}).get("old_rows"):
+    if not has_old_rows(run):
         yield current
         return
-    run.identity["old_rows"] = True
     chat.column_names, chat.checks_content = ["tools"] if chat.shows_tools else [], False
     try:
         yield _OldExampleColumns if current.learns_answer else _OldColumns

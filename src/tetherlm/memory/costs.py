@@ -95,12 +95,14 @@ def costs_of(model: LanguageModel, footprint: Footprint, workload: Workload) -> 
             slot += longest * 4 * layers * width * itemsize + workload.prompt_length * one_layer
 
     per_token = forward, token, min(token, checkpointed) if model.layers else token
+    reference = footprint.reference_token / FRAGMENTATION[kind]
     sizes = (
         prompt_slot,
         slot,
-        *(max(size, footprint.reference_token / FRAGMENTATION[kind]) for size in per_token),
+        *(size + (reference or forward) if workload.exact_kl else max(size, reference) for size in per_token),
     )
-    kept_logits = config.vocab_size * itemsize * (kind == "cpu" and route.fast and footprint.trains)
+    may_keep = kind == "cpu" and route.fast and footprint.trains and not workload.exact_kl
+    kept_logits = config.vocab_size * itemsize * may_keep
     return Costs(*(math.ceil(size * FRAGMENTATION[kind]) for size in (*sizes, kept_logits)))
 
 

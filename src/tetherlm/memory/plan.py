@@ -28,6 +28,8 @@ class Workload(NamedTuple):
     data_bytes: int = 0
     # Whether a backward pass adds to a gradient from earlier calls, of which a copy is then kept.
     accumulates: bool = False
+    # Whether the loss is the exact KL, so that a pass also holds the reference's outputs.
+    exact_kl: bool = False
 
     def covers(self, other: "Workload") -> bool:
         if other.samples and not (self.samples and other.completion_length <= self.completion_length):
@@ -39,6 +41,7 @@ class Workload(NamedTuple):
             and other.groups <= self.groups
             and other.group_size <= self.group_size
             and other.accumulates <= self.accumulates
+            and other.exact_kl <= self.exact_kl
         )
 
 

@@ -1,7 +1,7 @@
 """Log-probs through the output layer, a tile of the vocabulary at a time: never tokens x vocabulary."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -41,24 +41,40 @@ def logprobs(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
     return every.gather(1, targets[:, None])[:, 0], torch.special.entr(every.detach().exp()).sum(-1)
 
 
-def exact_kl(
-    policy_logits: Callable[[slice], Tensor], ref_logits: Callable[[slice], Tensor], tokens: int, rows: int
-) -> Tensor:
-    """`(tokens,)`: KL(policy || reference) over the whole vocabulary, asking for `rows` tokens at a time."""
-    sums = []
-    for start in range(0, tokens, rows):
-        span = slice(start, start + rows)
-        policy, reference = policy_logits(span).log_softmax(-1), ref_logits(span).log_softmax(-1)
-        reference = reference[:, : policy.shape[1]]  # Its table may be padded further.
-        shares = policy.exp()
-        sums.append(policy.sub_(reference).mul_(shares).masked_fill_(shares == 0, 0).sum(-1))
-    return torch.cat(sums).clamp(min=0)
+def tile_columns(rows: int, tile: int, end: int, start: int = 0) -> list[slice]:
+    """Divides the vocabulary from `start` to `end`, so that each part has about `tile` logits."""
+    width = max(1, tile // rows // TILE_COLUMNS) * TILE_COLUMNS
+    return [slice(first, min(first + width, end)) for first in range(start, end, width)]
+
+
+def head_gradients(
+    ctx: Context,
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    buffer: Tensor | None,
+    tiles: Iterable[tuple[slice, Tensor]],
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """For `hidden`, `weight` and `bias`, from the gradients for `tiles` of the output layer's product.
+
+    The weight's is added to its `buffer`, if it has one.
+    """
+    for_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+    for_weight = torch.zeros_like(weight) if ctx.needs_input_grad[1] and buffer is None else None
+    for_bias = torch.zeros_like(bias) if bias is not None and ctx.needs_input_grad[2] else None
+    for columns, for_raw in tiles:
+        _add_unrounded(for_hidden, for_raw, weight[columns])
+        if buffer is not None:
+            add_product(buffer[columns], for_raw.T, hidden)
+        if for_weight is not None:
+            for_weight[columns] = linear(for_raw.T, hidden.T)
+        if for_bias is not None:
+            for_bias[columns] = for_raw.sum(0)
+    return for_hidden.to(hidden.dtype), for_weight, for_bias
 
 
 def _tiles(hidden: Tensor, weight: Tensor, bias: Tensor | None, tile: int) -> Iterator[tuple[slice, Tensor]]:
-    width = max(1, tile // len(hidden) // TILE_COLUMNS) * TILE_COLUMNS
-    for start in range(0, len(weight), width):
-        columns = slice(start, start + width)
+    for columns in tile_columns(len(hidden), tile, len(weight)):
         yield columns, linear(hidden, weight[columns], None if bias is None else bias[columns])
 
 
@@ -98,18 +114,10 @@ class _TiledHead(torch.autograd.Function):
     def backward(ctx: Context, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, targets, logsumexp = ctx.saved_tensors
         transform, tile, backend, kept, buffer = ctx.notes
-        for_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        for_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] and buffer is None else None
-        for_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         # Each kept tile is let go as it is used.
         tiles = (kept.popleft() for _ in range(len(kept))) if kept else _tiles(hidden, weight, bias, tile)
-        for columns, raw in tiles:
-            for_raw = backend.tile_gradient(raw, targets - columns.start, logsumexp, grad, transform)
-            _add_unrounded(for_hidden, for_raw, weight[columns])
-            if buffer is not None:
-                add_product(buffer[columns], for_raw.T, hidden)
-            if for_weight is not None:
-                for_weight[columns] = linear(for_raw.T, hidden.T)
-            if for_bias is not None:
-                for_bias[columns] = for_raw.sum(0)
-        return for_hidden.to(hidden.dtype), for_weight, for_bias, None, None, None, None, None
+        for_tiles = (
+            (columns, backend.tile_gradient(raw, targets - columns.start, logsumexp, grad, transform))
+            for columns, raw in tiles
+        )
+        return *head_gradients(ctx, hidden, weight, bias, buffer, for_tiles), None, None, None, None, None

@@ -20,6 +20,11 @@ class LogitTransform:
             return raw.float() * (self.scale / self.temperature)
         return torch.tanh(raw.float() * (self.scale / self.cap)) * (self.cap / self.temperature)
 
+    def slope(self, logits: Tensor) -> Tensor | float:
+        """The derivative for the raw product, where that gave these logits."""
+        slope = self.scale / self.temperature
+        return slope if self.cap is None else slope * (1 - (logits * (self.temperature / self.cap)).square())
+
 
 def tile_sums(raw: Tensor, targets: Tensor, transform: LogitTransform) -> Tensor:
     """`(3, N)` float32 for a tile `raw (N, C)`; `targets (N,)` count from the tile's first column.
@@ -45,9 +50,7 @@ def tile_gradient(
     `logsumexp (N,)` is over the whole vocabulary.
     """
     logits = transform(raw)
-    slope = grad[:, None] * (transform.scale / transform.temperature)
-    if transform.cap is not None:
-        slope = slope * (1 - (logits * (transform.temperature / transform.cap)).square())
+    slope = grad[:, None] * transform.slope(logits)
     columns, inside = _target_columns(targets, raw.shape[1])
     surplus = logits.sub_(logsumexp[:, None]).exp_().scatter_add_(1, columns, -inside.float())
     return surplus.mul_(-slope).to(raw.dtype)

@@ -31,6 +31,10 @@ class Columns:
 
     answer_names: Sequence[Sequence[str]] = ANSWER_NAMES
     noun, learns_answer = "prompts", False
+    # Says which rows `leaves_out` finds.
+    left_out = ""
+    # Beside the answer, the columns that the model is shown as replies.
+    _other_answers: Sequence[Column] = ()
 
     def __init__(
         self, located: Sequence[tuple[str, Record]], options: ColumnOptions, may_be_empty: bool = False
@@ -70,19 +74,14 @@ class Columns:
             self._warn_of_unseen_text(located)
 
     def describe(self, has_answers: bool) -> str:
-        prompt = "column " + " and ".join(map(shown, filter(None, [self._prompt, self._input])))
-        if self._template:
-            prompt = f"the template {excerpt(self._template.text)}"
-        elif not self._prompt:
-            prompt = "the environment's"
-        if self._replies and self._continues_reply:
-            prompt += ", whose final assistant turn the model continues"
-        elif self._replies and self._answer:
-            prompt += " without its final assistant turn"
         if not self._answer:
             answer = "the answer is the final assistant turn" if has_answers else "there is no answer column"
-            return f"the prompt is {prompt}; {answer}"
-        return f"the prompt is {prompt}; the answer is column {shown(self._answer)}"
+            return f"the prompt is {self._describe_prompt()}; {answer}"
+        return f"the prompt is {self._describe_prompt()}; the answer is column {shown(self._answer)}"
+
+    def leaves_out(self, location: str, record: Record) -> bool:
+        """Whether the record has nothing to teach."""
+        return False
 
     def is_rejected(self, record: Record) -> bool:
         """Whether its label says that the record's reply is a bad one."""
@@ -115,6 +114,18 @@ class Columns:
         elif answer is not None:
             columns.setdefault("answer", answer)
         return prompt, columns
+
+    def _describe_prompt(self) -> str:
+        prompt = "column " + " and ".join(map(shown, filter(None, [self._prompt, self._input])))
+        if self._template:
+            prompt = f"the template {excerpt(self._template.text)}"
+        elif not self._prompt:
+            prompt = "the environment's"
+        if self._replies and self._continues_reply:
+            prompt += ", whose final assistant turn the model continues"
+        elif self._replies and self._answer:
+            prompt += " without its final assistant turn"
+        return prompt
 
     def _whole_prompt(self, location: str, record: Record) -> str | list[Message]:
         if self._template:
@@ -208,14 +219,14 @@ class Columns:
     def _warn_of_unseen_text(self, located: Sequence[tuple[str, Record]]) -> None:
         rows, is_chat = [], False
         for location, record in located:
-            if self.learns_answer and self.is_rejected(record):
+            if self.leaves_out(location, record):
                 continue
             prompt, columns = self.split(location, record)
             if isinstance(prompt, list):
                 prompt, is_chat = "\n".join(turn["content"] for turn in prompt), True
             rows.append(Row(location, record, prompt, str(columns.get("answer") or "").strip()))
         seen = [column for column in (self._prompt, self._input) if column]
-        unseen = unseen_text(rows, used=[*seen, *filter(None, [self._answer])])
+        unseen = unseen_text(rows, used=[*seen, *filter(None, [self._answer]), *self._other_answers])
         if unseen.keys() <= self._warned:
             return
         self._warned |= unseen.keys()

@@ -29,6 +29,7 @@ class ExampleColumns(Columns):
     # A written-out reply teaches more than a final answer does.
     answer_names = (REPLY_NAMES, ("solution",), *ANSWER_NAMES)
     noun, learns_answer = "examples", True
+    left_out = "labelled as bad (if `label` is a class, rename it)"
 
     def __init__(
         self, located: Sequence[tuple[str, Record]], options: ColumnOptions, may_be_empty: bool
@@ -40,7 +41,7 @@ class ExampleColumns(Columns):
         if is_pair and not is_named and not _has_whole_conversation(*located[0]):
             raise InputError(
                 f"{located[0][0]}: the columns 'chosen' and 'rejected' are a preference pair, which is data "
-                "for dpo (direct preference optimization), not for sft. To learn only the chosen replies, "
+                "for `tetherlm dpo`, not for sft. To learn only the chosen replies, "
                 "pass --answer-column chosen, or --prompt-column chosen if it holds whole conversations."
             )
         if {"parent_id", "role"} <= names:
@@ -55,6 +56,9 @@ class ExampleColumns(Columns):
         if self._answer and (self._continues_reply or self._answer_is_named or not self._replies):
             return f"{super().describe(True)}, which is what is learned"
         return f"{'every assistant turn in' if self._replies else 'all of'} {where} is learned"
+
+    def leaves_out(self, location: str, record: Record) -> bool:
+        return self.is_rejected(record)
 
     def split(self, location: str, record: Record) -> tuple[str | list[Message], Record]:
         label = value_at(record, self._label) if self._label else None

@@ -24,6 +24,7 @@ from tetherlm.settings import ColumnOptions
 logger = logging.getLogger(__name__)
 
 MAX_COLUMNS = 1000
+_MOST_NAMED = 10
 _BATCH_ROWS = 512
 _BATCH_CHARACTERS = 2**22
 
@@ -151,7 +152,8 @@ class _Loading:
     on_progress: Callable[[int], None] | None
     rows: int = 0
     skipped: int = 0
-    rejected: int = 0
+    left_out: int = 0
+    first_left_out: list[str] = field(default_factory=list)
     column_names: dict[str, None] = field(default_factory=dict)
 
     def stored_rows(self, sources: list[Any]) -> Generator[tuple[str, Record], None, None]:
@@ -160,14 +162,13 @@ class _Loading:
             with _open_records(source, self.options) as records:
                 yield from self._rows_of(name, records)
         name, noun = ", ".join(names), self.kind.noun
-        if self.rejected == self.rows:
-            raise InputError(
-                f"{name}: every row's label marks its reply as bad, so nothing is left to learn."
-            )
-        if self.rejected:
-            count = f"{self.rejected:,} of {self.rows:,} rows"
-            logger.warning("%s: left out %s, labelled as bad. If `label` is a class, rename it.", name, count)
-        if self.skipped + self.rejected == self.rows:
+        if self.left_out == self.rows:
+            raise InputError(f"{name} has only rows {self.kind.left_out}, so nothing is left to learn.")
+        if self.left_out:
+            named = "; ".join(self.first_left_out) + " and others" * (self.left_out > _MOST_NAMED)
+            count = f"{self.left_out:,} of {self.rows:,} rows"
+            logger.warning("Left out %s, %s: %s.", count, self.kind.left_out, named)
+        if self.skipped + self.left_out == self.rows:
             raise InputError(
                 f"{name}: all {self.skipped:,} {noun} were skipped as too long. Shorten them, or "
                 f"{'raise --max-length' if self.kind.learns_answer else 'lower --max-completion-length'}."
@@ -178,17 +179,18 @@ class _Loading:
         first_row, columns = self.rows, None
         while batch := _next_batch(records):
             columns = columns or self.kind(batch, self.options, self.may_be_empty)
-            prompts = [
-                Prompt(row, location, *columns.split(location, record))
-                for row, (location, record) in enumerate(batch, self.rows)
-                if not (columns.learns_answer and columns.is_rejected(record))
-            ]
+            prompts = []
+            for row, (location, record) in enumerate(batch, self.rows):
+                if columns.leaves_out(location, record):
+                    self.left_out += 1
+                    self.first_left_out += [location] * (self.left_out <= _MOST_NAMED)
+                else:
+                    prompts.append(Prompt(row, location, *columns.split(location, record)))
             columns.look_for_unseen_text(batch)
             self._give_all_columns(prompts)
-            if self.rows == first_row:
+            if self.rows == first_row and any(prompt.prompt or prompt.columns for prompt in prompts):
                 logger.info("%s: %s.", name, columns.describe("answer" in self.column_names))
             self.rows += len(batch)
-            self.rejected += len(batch) - len(prompts)
             kept = [prompt for prompt, keep in zip(prompts, self.accept(prompts), strict=True) if keep]
             self.skipped += len(prompts) - len(kept)
             yield from self._stored(kept)

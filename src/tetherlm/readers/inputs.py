@@ -43,7 +43,7 @@ class InputFile:
         self._is_parquet = looks_like_parquet(self._file.head)
         text = iter(()) if self._is_parquet else self._file.text(encoding)
         self._head = next(text, "")
-        self._text = itertools.chain([self._head] if self._head else [], text)
+        self._text: Iterator[str] = itertools.chain([self._head] if self._head else [], text)
 
     @property
     def bytes_read(self) -> int:
@@ -57,11 +57,21 @@ class InputFile:
             self._is_parquet or looks_like_json(self._head) or bool(self._table and self._table.header_line)
         )
 
+    def column_names(self) -> set[str]:
+        """The folded names in the first record. It only looks ahead, so all can still be read."""
+        if self._is_parquet:  # It can only be read as records, and may come through a pipe.
+            return {"text"}
+        self._text, kept = itertools.tee(self._text)
+        try:
+            return {fold(name) for _, record in itertools.islice(self.records(), 1) for name in record}
+        except InputError:
+            return set()
+        finally:
+            self._text = kept
+
     def text(self) -> Iterator[str]:
         if self._is_parquet:
-            raise InputError(
-                f"{self.name} is a Parquet file of records, not text. Save its text as a text file."
-            )
+            raise InputError(f"{self.name} is a Parquet file of records, not text. Give a text file.")
         return self._text
 
     def records(self) -> LocatedRecords:

@@ -13,6 +13,8 @@ ANSWER_NAMES = (
     ("answers", "solution", "target", "targets", "expected", "gold", "label", "reference"),
     REPLY_NAMES,
 )
+CHOSEN_NAMES = ("chosen", "chosen_response")
+REJECTED_NAMES = ("rejected", "rejected_response")
 # Columns that reach the chat template beside the prompt.
 SYSTEM_NAMES = ("system", "system_prompt")
 TOOLS_NAMES = ("tools", "tool_defs", "functions")

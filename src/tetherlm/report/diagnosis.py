@@ -10,6 +10,11 @@ from tetherlm.report.reward_hacking import degeneration_signs, hacking_signs
 from tetherlm.report.trends import Change, held_out_change, late_mean, trend
 
 _MANY_TOOL_ERRORS = 0.2
+_MOVED_NATS = 1
+# A held-out loss or KL is measured on the same rows each time, so it has no interval.
+_CLEAR_FALL = 0.1
+_ON_NO_CHANGE = "Try more steps, or a higher --learning-rate."
+_ON_FALLING_REWARD = "Try a lower --learning-rate, or a higher --beta."
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,8 @@ class Diagnosis:
 def outcome(run: RunHistory) -> str:
     if not run.last_step:
         return "No step has finished yet."
+    if run.is_preference:
+        return _preference_outcome(run)
     if run.is_supervised:
         return _supervised_outcome(run)
     if run.is_distillation:
@@ -52,6 +59,15 @@ def best_model(run: RunHistory) -> str | None:
     return f"The best model is that of step {step:,}{figure}. It is kept in best/."
 
 
+def advice_on_ties(pass_rate: float | None) -> str:
+    """For groups whose rewards tie, by the mean of the reward that says whether a completion passes."""
+    if pass_rate is not None and 0.9 <= pass_rate <= 1:
+        return "Almost every completion passes, so try harder prompts."
+    if pass_rate is not None and 0 <= pass_rate <= 0.1:
+        return "Almost every completion fails, so try easier prompts, or a reward with partial credit."
+    return "Try a reward that tells more completions apart, or more --num-generations."
+
+
 def _at_kl(kl: float | None) -> str:
     return "" if kl is None else f", at a KL of {number(kl)} nats per completion"
 
@@ -60,9 +76,9 @@ def diagnoses(run: RunHistory) -> list[Diagnosis]:
     if not run.last_step:
         return []
     if run.is_supervised:
-        return [_learning_by(run, "loss", "training loss"), _overfitting(run)]
+        return [_learning_by(run, "loss", "held_out_loss", "loss"), _overfitting(run)]
     if run.is_distillation:
-        learning = _learning_by(run, "kl", "the KL to the reference")
+        learning = _learning_by(run, "kl", "kl", run.kl_name)
         health = _from_signs(run, "Is the text degenerating?", list(degeneration_signs(run)), "kl")
     else:
         learning = _learning(run)
@@ -100,11 +116,20 @@ def _learning(run: RunHistory) -> Diagnosis:
     if held_out and held_out.rose:
         return Diagnosis(question, "good", "Yes, also on held-out prompts", reasons)
     if held_out and held_out.fell:
-        return Diagnosis(question, "bad", "No: held-out reward fell", reasons)
+        return Diagnosis(question, "bad", "No: held-out reward fell", [*reasons, _ON_FALLING_REWARD])
     if training and training.rose:
         return Diagnosis(question, "warn" if held_out else "good", "On the training prompts, yes", reasons)
     if training and training.fell:
-        return Diagnosis(question, "bad", "No: training reward fell", reasons)
+        return Diagnosis(question, "bad", "No: training reward fell", [*reasons, _ON_FALLING_REWARD])
+    if (late_mean(run, "no_signal_share") or 0) > 0.5:
+        name = run.settings.get("pass_reward")
+        reasons.append(
+            advice_on_ties(late_mean(run, f"rewards/{name}" if name else [*run.reward_parts, ""][0]))
+        )
+    elif (late_mean(run, "kl") or 0) > _MOVED_NATS:
+        reasons.append("The model moved, but to no gain. Try a lower --beta, or more --prompts-per-step.")
+    else:
+        reasons.append(_ON_NO_CHANGE)
     enough_data = any(change and change.margin is not None for change in (held_out, training))
     return Diagnosis(question, "unsure", "No clear change" if enough_data else "Too early to tell", reasons)
 
@@ -159,10 +184,25 @@ def _forking(run: RunHistory) -> Diagnosis:
 
 
 def _distillation_outcome(run: RunHistory) -> str:
+    before, after = number_at(run.before, "kl"), number_at(run.after, "kl")
+    if before and after is not None:
+        change = Change(before, after, margin=None)
+        return f"The held-out {run.kl_name} {change} nats per completion in {steps(run.last_step)}."
     if kl := trend(run, "kl"):
-        return f"The KL to the reference {kl} nats per completion in {steps(run.last_step)}."
+        return f"The {run.kl_name} {kl} nats per completion in {steps(run.last_step)}."
     latest = number(late_mean(run, "kl"))
-    return f"The KL to the reference is {latest} nats per completion after {steps(run.last_step)}."
+    return f"The {run.kl_name} is {latest} nats per completion after {steps(run.last_step)}."
+
+
+def _preference_outcome(run: RunHistory) -> str:
+    if run.after:
+        pairs, step = "held-out", run.after["step"]
+        accuracy, margin = (number_at(run.after, f"held_out_{key}") for key in ("accuracy", "margin"))
+    else:
+        pairs, step = "recent training", run.last_step
+        accuracy, margin = (late_mean(run, key) for key in ("accuracy", "margin"))
+    figures = f"accuracy is {percent(accuracy)} and the margin {number(margin)}"
+    return f"On {pairs} pairs, {figures} after {steps(step)}."
 
 
 def _supervised_outcome(run: RunHistory) -> str:
@@ -174,8 +214,12 @@ def _supervised_outcome(run: RunHistory) -> str:
     return f"No loss was logged in {steps(run.last_step)}."
 
 
-def _learning_by(run: RunHistory, key: str, name: str) -> Diagnosis:
-    question, change = "Is it learning?", trend(run, key)
+def _learning_by(run: RunHistory, key: str, held_out_key: str, measure: str) -> Diagnosis:
+    question, change, name = "Is it learning?", trend(run, key), f"the training {measure}"
+    before, after = number_at(run.before, held_out_key), number_at(run.after, held_out_key)
+    if before and after is not None and after < (1 - _CLEAR_FALL) * before:
+        reasons = [f"The held-out {measure} fell from {number(before)} to {number(after)}."]
+        return Diagnosis(question, "good", "Yes, also on held-out data", reasons)
     if change is None or change.margin is None:
         return Diagnosis(question, "unsure", "Too early to tell")
     reasons = [f"From the first tenth of the steps to the last, {name} {change}{_noise_remark(change)}."]
@@ -183,7 +227,7 @@ def _learning_by(run: RunHistory, key: str, name: str) -> Diagnosis:
         return Diagnosis(question, "good", "Yes", reasons)
     if change.rose:
         return Diagnosis(question, "bad", f"No: {name} rose", [*reasons, "Try a lower --learning-rate."])
-    return Diagnosis(question, "unsure", "No clear change", reasons)
+    return Diagnosis(question, "unsure", "No clear change", [*reasons, _ON_NO_CHANGE])
 
 
 def _overfitting(run: RunHistory) -> Diagnosis:

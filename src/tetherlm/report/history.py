@@ -46,6 +46,7 @@ class RunHistory:
     last_step: int = 0
     # Sampled held-out reward; `low` and `high` are its interval.
     held_out: list[MetricPoint] = field(default_factory=list)
+    held_out_kl: list[MetricPoint] = field(default_factory=list)
     before: LogRow | None = None
     after: LogRow | None = None
     early_samples: list[LogRow] = field(default_factory=list)
@@ -63,12 +64,21 @@ class RunHistory:
     @property
     def is_supervised(self) -> bool:
         """Whether the run has a loss on given text, in place of rewards."""
-        return self.record["kind"] in ("pretrain", "sft")
+        return self.record["kind"] in ("dpo", "pretrain", "sft")
 
     @property
     def is_distillation(self) -> bool:
         """Whether the run has no rewards, and learns only from the KL to its reference."""
-        return "reward" in self.settings and not self.settings["reward"] and not self.reward_parts
+        has_none = "reward" in self.settings and not self.settings["reward"] and not self.reward_parts
+        return has_none or self.record["kind"] == "distill"
+
+    @property
+    def is_preference(self) -> bool:
+        return self.record["kind"] == "dpo"
+
+    @property
+    def kl_name(self) -> str:
+        return f"KL to the {'teacher' if self.record['kind'] == 'distill' else 'reference'}"
 
     def total(self, key: str) -> float:
         return sum(point.mean * point.values for point in self.series.get(key, ()))
@@ -120,7 +130,7 @@ def _read_run(folder: Path, name: str) -> RunHistory:
     stored = record.read(folder)
     if stored is None:
         problem = f"has no {record.NAME} from tetherlm" if folder.is_dir() else "is not a folder"
-        raise InputError(f"{folder} {problem}. Give the --output-dir of a grpo, sft or pretrain run.")
+        raise InputError(f"{folder} {problem}. Give the --output-dir of a training run.")
     run = RunHistory(name, stored)
     _read_metrics(run, log_path(folder, "metrics"))
     _read_evals(run, log_path(folder, "evals"))
@@ -153,9 +163,12 @@ def _read_evals(run: RunHistory, path: Path) -> None:
         if (reward := number_at(row, "sampled", "reward")) is not None:
             interval = reward_interval(row, "sampled") or (reward, reward)
             run.held_out.append(MetricPoint(row["step"], row["step"], 1, reward, *interval))
-        if row["step"] == 0 and (loss := number_at(row, "held_out_loss")) is not None:
-            # metrics.jsonl has the later ones, but no line for the starting model.
-            run.series.setdefault("held_out_loss", []).insert(0, MetricPoint(0, 0, 1, loss, loss, loss))
+        if (kl := number_at(row, "kl")) is not None:
+            run.held_out_kl.append(MetricPoint(row["step"], row["step"], 1, kl, kl, kl))
+        # metrics.jsonl has the later ones, but no line for the starting model.
+        for key in row if row["step"] == 0 else ():
+            if key.startswith("held_out_") and (value := number_at(row, key)) is not None:
+                run.series.setdefault(key, []).insert(0, MetricPoint(0, 0, 1, value, value, value))
         if run.before is None:
             run.before = row
         elif same_prompts(row, run.before):

@@ -12,6 +12,15 @@ _GRADIENT = ("grad_norm", "Gradient norm", "before clipping")
 _RATE = ("learning_rate", "Learning rate", "as scheduled")
 _SECONDS = ("seconds", "Step time", "seconds")
 _KL = ("kl", "KL to the reference", "nats per completion")
+_DPO_LEAD = [
+    ("accuracy", "Accuracy", "pairs whose chosen reply has the higher reward"),
+    ("margin", "Margin", "the chosen reply's reward less the rejected one's"),
+]
+_DPO_MAIN = [
+    ("loss", "Loss", "per pair"),
+    ("chosen_reward", "Chosen reward", "beta × the log-ratio to the reference"),
+    ("rejected_reward", "Rejected reward", "beta × the log-ratio to the reference"),
+]
 # With no rewards, these would be flat or would repeat the KL.
 _NEED_REWARDS = ("no_signal_share", "reward_std", "objective")
 _GRPO_MAIN = [
@@ -34,20 +43,22 @@ _GRPO_MORE = [
     ("beta", "Beta", "the KL's weight"),
     ("clip_share", "Clipped", "tokens outside the trust region"),
     ("sampler_gap", "Sampler gap", "sampler's against trainer's log-probs"),
-    ("loss", "Loss", "not a measure of progress"),
     _RATE,
     _SECONDS,
 ]
+_GRPO_LOSS = ("loss", "Loss", "not a measure of progress")
 
 
 def panels(runs: Sequence[RunHistory]) -> dict[str, list[Chart]]:
     """Charts in three groups: `lead` are large, `main` are small, and `more` are folded away."""
-    if runs[0].is_supervised:
-        held_out = [run.series.get("held_out_loss", []) for run in runs]
-        lead = [_with_held_out(runs, "loss", "Loss", "nats per token", held_out)]
+    if runs[0].is_preference:
+        lead, main = ([_with_held_out(runs, *panel) for panel in group] for group in (_DPO_LEAD, _DPO_MAIN))
+        more = [_metric(runs, *panel) for panel in (_GRADIENT, _RATE, _SECONDS)]
+    elif runs[0].is_supervised:
+        lead = [_with_held_out(runs, "loss", "Loss", "nats per token")]
         main, more = [_metric(runs, *panel) for panel in (_GRADIENT, _RATE, _SECONDS)], []
     elif all(run.is_distillation for run in runs):
-        lead = [_metric(runs, *_KL)]
+        lead = [_with_held_out(runs, "kl", runs[0].kl_name, _KL[2], [run.held_out_kl for run in runs])]
         main, more = (
             [_metric(runs, *panel) for panel in group if panel != _KL and panel[0] not in _NEED_REWARDS]
             for group in (_GRPO_MAIN, _GRPO_MORE)
@@ -60,7 +71,7 @@ def panels(runs: Sequence[RunHistory]) -> dict[str, list[Chart]]:
         ]
         parts = list(dict.fromkeys(key for run in runs for key in run.reward_parts))
         main = [_metric(runs, *panel) for panel in _GRPO_MAIN]
-        more = [_metric(runs, *panel) for panel in _GRPO_MORE]
+        more = [_metric(runs, *panel) for panel in (*_GRPO_MORE, _GRPO_LOSS)]
         for index, key in enumerate(parts if len(parts) > 1 else ()):
             group = main if index < _MAX_REWARD_CHARTS else more
             group.append(_metric(runs, key, f"Reward: {key.removeprefix('rewards/')}", "before its weight"))
@@ -74,12 +85,16 @@ def _metric(runs: Sequence[RunHistory], key: str, title: str, note: str) -> Char
 
 
 def _with_held_out(
-    runs: Sequence[RunHistory], key: str, title: str, note: str, held_out: list[list[MetricPoint]]
+    runs: Sequence[RunHistory],
+    key: str,
+    title: str,
+    note: str,
+    held_out: list[list[MetricPoint]] | None = None,
 ) -> Chart | None:
-    alone = len(runs) == 1
+    alone, held_out = len(runs) == 1, held_out or [run.series.get(f"held_out_{key}", []) for run in runs]
     curves = [Curve("training", colour, run.series.get(key, [])) for colour, run in enumerate(runs)]
     curves += [Curve("held out", 1 if alone else i, points, sparse=True) for i, points in enumerate(held_out)]
-    return chart(title, note, curves)
+    return chart(title, note, curves, share=key == "accuracy")
 
 
 def _reward_against_kl(run: RunHistory, colour: int) -> Curve:

@@ -4,8 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from tetherlm.corpus.corpus import Corpus
+from tetherlm.report.diagnosis import diagnoses
 from tetherlm.report.formatting import conversation, number, percent, steps
-from tetherlm.report.history import same_prompts
+from tetherlm.report.history import read_runs, same_prompts
 from tetherlm.report.tables import held_out_rows
 from tetherlm.runs.result import DryRun, RunResult
 from tetherlm.text import shorten
@@ -24,22 +25,29 @@ def of_run(result: RunResult | DryRun) -> str:
         return "\n".join([*facts, "The checks passed. Nothing was written."])
     metrics, before, after = result.metrics, result.before, result.after
     lines = [f"Finished {steps(metrics['step'])}."]
-    if "reward" not in metrics:
-        held_out = (after or {}).get("held_out_loss")
-        kind, loss = ("Training", metrics["loss"]) if held_out is None else ("Held-out", held_out)
-        lines.append(f"{kind} loss: {loss:.4f} nats a token.")
-    elif after and not (before and same_prompts(before, after)):
-        lines += ["", _table([after], ["Held out", "after"]), ""]
-    elif before and after:
-        lines += ["", _table([before, after], ["Held out", "before", "after"]), *_answers(before, after), ""]
+    compared = [before, after] if before and after and same_prompts(before, after) else [after]
+    has_table = "reward" in metrics or "kl" in metrics or "margin" in metrics
+    if after and has_table:
+        header = ["Held out", *["before", "after"][-len(compared) :]]
+        answers = _answers(before, after) if before and len(compared) > 1 else []
+        lines += ["", _table(list(filter(None, compared)), header), *answers, ""]
     else:
-        lines.append(f"Reward in the last step: {number(metrics['reward'])}.")
+        lines.append(_last_figure(metrics, after or {}))
     best = (
         [f"Best:   {_near(result.best_model_dir)} (step {result.best['step']:,})"]
         if result.best and result.best_model_dir
         else []
     )
     return "\n".join([*lines, f"Model:  {_near(result.model_dir)}", *best, f"Report: {_near(result.report)}"])
+
+
+def verdict(folder: Path) -> list[str]:
+    """The report's answer on whether the run learned, and any other that calls for a look."""
+    learning, *others = diagnoses(read_runs([folder])[0])
+    return [
+        " ".join([one.question, f"{one.answer}.", *(one.reasons if one.level != "good" else ())])
+        for one in (learning, *(other for other in others if other.level in ("warn", "bad")))
+    ]
 
 
 def of_evaluation(row: dict[str, Any]) -> str:
@@ -77,23 +85,38 @@ def of_contents(corpus: Corpus, samples: int) -> str:
     return "\n".join(lines)
 
 
+def _last_figure(metrics: dict[str, Any], evaluation: dict[str, Any]) -> str:
+    if "reward" in metrics:
+        return f"Reward in the last step: {number(metrics['reward'])}."
+    if "kl" in metrics:
+        return f"KL to the teacher in the last step: {number(metrics['kl'])} nats a completion."
+    if "margin" in metrics:
+        return (
+            f"Accuracy in the last step: {percent(metrics['accuracy'])}; margin: {number(metrics['margin'])}."
+        )
+    held_out = evaluation.get("held_out_loss")
+    kind, loss = ("Training", metrics["loss"]) if held_out is None else ("Held-out", held_out)
+    return f"{kind} loss: {loss:.4f} nats a token."
+
+
 def _table(evaluations: list[dict[str, Any]], header: list[str] | None = None) -> str:
     rows = [header] if header else []
     for label, cells in held_out_rows(evaluations):
-        rows.append(
-            [label, *(f"{cell.value} ({cell.interval})" if cell.interval else cell.value for cell in cells)]
-        )
+        rows.append([label, *map(str, cells)])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def _answers(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
     lines = []
-    for earlier, later in zip(before["examples"][:_EXAMPLES], after["examples"], strict=False):
+    for earlier, later in zip(
+        before.get("examples", [])[:_EXAMPLES], after.get("examples", []), strict=False
+    ):
         lines += ["", shorten(conversation(later["prompt"]), _LINE)]
         for label, example in (("before", earlier), ("after ", later)):
             reply = shorten(example["completion"], _LINE)
-            lines.append(f"  {label} {reply!r} (reward {number(example['reward'])})")
+            reward = f" (reward {number(example['reward'])})" if "reward" in example else ""
+            lines.append(f"  {label} {reply!r}{reward}")
     return lines
 
 

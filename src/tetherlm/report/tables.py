@@ -18,6 +18,9 @@ class TableCell(NamedTuple):
     value: str
     interval: str
 
+    def __str__(self) -> str:
+        return f"{self.value} ({self.interval})" if self.interval else self.value
+
 
 class BarSegment(NamedTuple):
     label: str
@@ -48,6 +51,9 @@ def held_out_rows(evaluations: Sequence[LogRow]) -> list[tuple[str, list[TableCe
         ("Tool calls", ("sampled", "tool_calls"), number),
         ("Tool errors", ("sampled", "tool_error_share"), percent),
         ("KL, nats per completion", ("kl",), number),
+        ("Loss", ("held_out_loss",), number),
+        ("Accuracy", ("held_out_accuracy",), percent),
+        ("Margin", ("held_out_margin",), number),
     ]
     if any(number_at(row, "sampled", "unscored_share") for row in evaluations):
         metrics.append(("Unscored", ("sampled", "unscored_share"), percent))

@@ -8,6 +8,7 @@ import torch
 
 from tetherlm.models.forward.language_model import LanguageModel
 from tetherlm.ngram import NgramModel
+from tetherlm.progress import note_activity
 from tetherlm.rollout.decoder import Decoder
 from tetherlm.rollout.generation import Generation
 from tetherlm.rollout.plain import NgramRunner, StockRunner
@@ -84,6 +85,7 @@ class EngineRollout(Rollout):
         if not running:
             return None
         self._runner.advance(running)
+        note_activity(f"sampling {len(running)} completions, at token {len(running[0].generation.ids)}")
         return [slot.generation for slot in running if slot.generation.stop]
 
     def extend(self, generation: Generation, token_ids: Sequence[int]) -> None:

@@ -21,6 +21,8 @@ __all__ = ["Checkpoint", "RunFolder"]
 
 logger = logging.getLogger(__name__)
 
+Kind = Literal["distill", "dpo", "grpo", "pretrain", "sft"]
+
 REPORT = "report.html"
 _LOCK = ".lock"
 _LOGS = tuple(f"{name}.jsonl" for name in logs.NAMES)
@@ -42,7 +44,7 @@ class RunFolder:
     def __init__(
         self,
         path: str | os.PathLike[str],
-        kind: Literal["grpo", "pretrain", "sft"],
+        kind: Kind,
         *,
         overwrite: bool,
         read_only: bool = False,
@@ -171,11 +173,13 @@ class RunFolder:
         """Where every process may write its part of a checkpoint. The next start clears it."""
         return self.path / checkpoints.FOLDER / ".step-shards.partial"
 
-    def save_model(self, write: Callable[[Path], object], name: Literal["model", "best"] = "model") -> None:
+    def save_model(
+        self, write: Callable[[Path], object], name: Literal["model", "best"] = "model", card: str = ""
+    ) -> None:
         """Replace that folder with the files that `write` puts in the one given to it. The user's stay."""
         if not self.read_only:
             with self._disk_errors("save the model"):
-                model_folders.save(self.path / name, write)
+                model_folders.save(self.path / name, write, card)
 
     def _in_use(self, holder: str) -> str:
         return (

@@ -18,7 +18,7 @@ ESSENTIAL = ("kind", "id", "identity")
 _FIELD_TYPES = {
     **dict.fromkeys(("kind", "id", "status", "device", "path"), str),
     **dict.fromkeys(("total_steps", "checkpoint_step", "peak_memory"), int),
-    **dict.fromkeys(("identity", "settings", "versions", "plan", "result"), dict),
+    **dict.fromkeys(("identity", "settings", "versions", "plan", "scoring", "result"), dict),
     "warnings": list,
 }
 

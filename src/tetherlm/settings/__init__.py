@@ -16,7 +16,15 @@ from tetherlm.settings.inference import (
     SampleSettings,
     ServeSettings,
 )
-from tetherlm.settings.shared import ChatOptions, ColumnOptions, EpisodeOptions, ModelOptions, TaskOptions
-from tetherlm.settings.supervised import PretrainSettings, SftSettings
+from tetherlm.settings.on_policy import DistillSettings, OnPolicyOptions
+from tetherlm.settings.shared import (
+    ChatOptions,
+    ColumnOptions,
+    EpisodeOptions,
+    ModelOptions,
+    PairColumnOptions,
+    TaskOptions,
+)
+from tetherlm.settings.supervised import DpoSettings, ExampleOptions, PretrainSettings, SftSettings
 from tetherlm.settings.training import RunOptions, TrainerSettings, TrainingOptions
 from tetherlm.settings.utilities import IngestSettings, InspectSettings, MergeSettings, ReportSettings

@@ -96,6 +96,15 @@ class Settings(BaseModel):
             update={name: one for name, one in defaults.items() if getattr(self, name) is None}
         )
 
+    def changed(self) -> dict[str, object]:
+        """The settings that shape the result, where they are not at their defaults."""
+        fields = type(self).model_fields
+        return {
+            name: value
+            for name, value in self
+            if value != fields[name].default and not self.trait(name, "resumable")
+        }
+
     @classmethod
     def trait(cls, name: str, trait: str) -> Any:
         traits = cls.model_fields[name].json_schema_extra

@@ -54,6 +54,11 @@ class ColumnOptions(EncodingOptions):
     prompt_template: str | None = option(None, 'Build prompts from columns, as in "{instruction}\\n{input}".')
 
 
+class PairColumnOptions(ColumnOptions):
+    answer_column: str | None = option(None, "The chosen reply's column. By default, `chosen`.")
+    rejected_column: str | None = option(None, "The rejected reply's column. By default, `rejected`.")
+
+
 class TokenizingOptions(EncodingOptions):
     tokenizer: types.OptionalPath = option(None, "char, word, or a Hugging Face model's name or folder.")
     terminator: str | None = option(
@@ -130,11 +135,23 @@ class PromptOptions(ChatOptions, ColumnOptions):
     )
 
 
-class TaskOptions(EpisodeOptions, PromptOptions):
+class SamplingOptions(EpisodeOptions, PromptOptions):
+    """Prompts, and how their episodes are played."""
+
+    prompts: types.Rows = Field(description="The prompts: files or a corpus store.")
+    temperature: float = option(1.0, "The sampling temperature.", topic="Sampling", ge=1e-12)
+    on_reward_error: types.StopOrSkip = option(
+        "stop",
+        "When a reward, a reset or an agent fails, stop, or go on without it.",
+        resumable=True,
+        topic="Tools and environments",
+    )
+
+
+class TaskOptions(SamplingOptions):
     """Prompts, and the rewards that score their completions."""
 
     topic = "Rewards"
-    prompts: types.Rows = Field(description="The prompts: files or a corpus store.")
     reward: types.Functions = option(
         None,
         "The reward functions, each number, math, exact, regex:PATTERN, finished, length, "
@@ -148,13 +165,14 @@ class TaskOptions(EpisodeOptions, PromptOptions):
         resumable=True,
         ge=1,
     )
-    on_reward_error: types.StopOrSkip = option(
-        "stop", "When a reward function fails, stop, or leave its completions unscored.", resumable=True
-    )
     pass_reward: str | None = option(
         None, "The name of the pass-or-fail reward that pass@k uses. By default, the first.", resumable=True
     )
-    temperature: float = option(1.0, "The sampling temperature.", topic="Sampling", ge=1e-12)
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        """For a job without rewards: those of its settings that a task has."""
+        return cls.model_construct(**{name: one for name, one in settings if name in cls.model_fields})
 
     @model_validator(mode="after")
     def _one_weight_a_reward(self) -> Self:

@@ -1,21 +1,18 @@
-"""The settings of `sft` and `pretrain`."""
+"""The settings of `sft`, `dpo` and `pretrain`."""
 
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
 from tetherlm.errors import InputError
 from tetherlm.settings import types
 from tetherlm.settings.base import option
-from tetherlm.settings.shared import ChatOptions, ColumnOptions, TokenizingOptions
+from tetherlm.settings.shared import ChatOptions, ColumnOptions, PairColumnOptions, TokenizingOptions
 from tetherlm.settings.training import RunOptions
 from tetherlm.settings.types import LARGEST
 
 
-class SftSettings(RunOptions, ChatOptions, ColumnOptions):
-    """Tune a model on examples of what it should write."""
-
-    example = "--model HuggingFaceTB/SmolLM2-135M-Instruct --examples train.jsonl --output-dir run"
+class ExampleOptions(RunOptions, ChatOptions, ColumnOptions):
     examples: types.Rows = Field(description="The training examples: files or a corpus store.")
     eval_examples: types.OptionalRows = option(
         None, "Held-out examples, evaluated before and after training.", resumable=True, topic="Evaluation"
@@ -28,9 +25,6 @@ class SftSettings(RunOptions, ChatOptions, ColumnOptions):
         "stop", "What to do with an example over max_length. None is ever truncated.", topic="Data"
     )
     num_train_epochs: float = option(1.0, "Passes over the examples.", gt=0, le=LARGEST)
-    learning_rate: float | None = option(
-        None, "The learning rate. By default 2e-5, or 2e-4 with LoRA.", ge=0, le=LARGEST
-    )
     lr_scheduler_type: types.Schedule = option("linear", "The learning rate's schedule after warm-up.")
 
     @model_validator(mode="after")
@@ -38,6 +32,28 @@ class SftSettings(RunOptions, ChatOptions, ColumnOptions):
         if self.eval_steps is not None and self.eval_examples is None:
             raise InputError("eval_steps has nothing to evaluate on. Set eval_examples, or drop eval_steps.")
         return self
+
+
+class SftSettings(ExampleOptions):
+    """Tune a model on examples of what it should write."""
+
+    example = "--model HuggingFaceTB/SmolLM2-135M-Instruct --examples train.jsonl --output-dir run"
+    learning_rate: float | None = option(
+        None, "The learning rate. By default 2e-5, or 2e-4 with LoRA.", ge=0, le=LARGEST
+    )
+
+
+class DpoSettings(PairColumnOptions, ExampleOptions):
+    """Tune a model to prefer the chosen reply of each pair, with DPO."""
+
+    example = "--model HuggingFaceTB/SmolLM2-135M-Instruct --examples pairs.jsonl --output-dir run"
+    beta: float = option(
+        0.1, "A higher beta keeps the model nearer to its start.", topic="Loss", gt=0, le=LARGEST
+    )
+    loss_type: Literal["sigmoid", "ipo"] = option("sigmoid", "The loss, as in TRL.", topic="Loss")
+    learning_rate: float | None = option(
+        None, "The learning rate. By default 1e-6, or 1e-5 with LoRA.", ge=0, le=LARGEST
+    )
 
 
 class PretrainSettings(RunOptions, TokenizingOptions):

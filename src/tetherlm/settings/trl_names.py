@@ -8,7 +8,7 @@ _RENAMED = {
     "eval_dataset": ("eval_prompts eval_examples", ""),
     "reward_funcs": ("reward", ""),
     "model_name_or_path": ("model", ""),
-    "ref_model|teacher_model": ("reference", ""),
+    "ref_model|teacher_model(_name_or_path)?": ("teacher reference", ""),
     "per_device_train_batch_size|gradient_accumulation_steps|generation_batch_size|auto_find_batch_size": (
         "prompts_per_step batch_size",
         "It counts a whole step, over all processes; micro-batches are planned for you.",
@@ -66,6 +66,8 @@ _DROPPED = {
 
 def advice_on(name: str, settings: set[str]) -> str | None:
     """What to tell a user who gave `name` to a command with these `settings`, if TRL has that name."""
+    if "teacher" in settings and re.fullmatch("reward.*|beta", name):
+        return "distill lowers only the reverse KL. For a reward and a teacher, use `grpo --reference`."
     for pattern, (ours, note) in _RENAMED.items():
         counterpart = next((one for one in ours.split() if one in settings), None)
         if counterpart and re.fullmatch(pattern, name):

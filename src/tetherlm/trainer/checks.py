@@ -33,14 +33,20 @@ def checked_groups(groups: Iterable[Iterable[Episode]], source: ModelSource) -> 
             if not episode.sampled_count:
                 raise InputError(f"{subject} has no token in its mask. Mark at least one, or leave it out.")
             _check_ids(subject, episode.prompt_ids, episode.completion_ids, source)
+        checked.append(episodes)
+    check_lengths(checked, source)
+    return checked
+
+
+def check_lengths(groups: list[list[Episode]], source: ModelSource) -> None:
+    for index, group in enumerate(groups):
+        for place, episode in enumerate(group):
             # The last marked token is only predicted, so it takes no position.
             if source.limit and episode.branch.length > source.limit:
                 raise InputError(
-                    f"{subject} has {episode.branch.length + 1:,} tokens, and {source.name} takes "
-                    f"{source.limit:,}. Shorten it, or leave it out."
+                    f"groups[{index}][{place}] has {episode.branch.length + 1:,} tokens, and {source.name} "
+                    f"takes {source.limit:,}. Shorten it, or leave it out."
                 )
-        checked.append(episodes)
-    return checked
 
 
 def encoded_prompts(

@@ -39,7 +39,7 @@ from tetherlm.trainer.runtime import returning_freed_memory
 log = logging.getLogger(__name__)
 
 # Compiling the kernels takes a second or two, which a smaller model would not earn back.
-_SMALLEST_FOR_KERNELS = 2**19
+_SMALLEST_FOR_KERNELS = 2**16
 # From about here, products take most of a step's time.
 _SMALLEST_FOR_BFLOAT16 = 2**25
 
@@ -64,6 +64,7 @@ class ModelSpec(NamedTuple):
     # The most tokens in any sequence.
     max_length: int
     reference: ModelSource | None = None
+    reference_in_4bit: bool = False
     open_ended: bool = False
     # Compiling does not pay for a few completions.
     compiles: bool = True
@@ -88,15 +89,16 @@ class TrainableModel(NamedTuple):
     stored: dict[str, Tensor]
 
 
-def load_frozen(stack: ExitStack, spec: ModelSpec, options: ModelOptions) -> LanguageModel:
+def load_frozen(
+    stack: ExitStack, spec: ModelSpec, options: ModelOptions, four_bit: bool = False
+) -> LanguageModel:
     """A model that only samples and scores. It is refused, before loading, if it cannot fit."""
     device = spec.world.device
     machine = Machine(device.type, choose_dtype(options.dtype, device))
-    _refuse_from_shapes(
-        spec.source, Tuning(None), spec.workload, machine, device, getattr(options, "memory", None)
-    )
+    tuning, budget = Tuning(None, four_bit=four_bit), getattr(options, "memory", None)
+    _refuse_from_shapes(spec.source, tuning, spec.workload, machine, device, budget)
     with returning_freed_memory():
-        module = load_for_use(spec.source, machine.dtype, device)
+        module = load_for_use(spec.source, machine.dtype, device, four_bit)
     return prepare_model(stack, module, spec.max_length, spec.compiles)
 
 

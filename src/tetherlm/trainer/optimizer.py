@@ -119,6 +119,17 @@ class Optimizer:
         self._round_into_model()
         self.steps = steps
 
+    @torch.no_grad()
+    def load_weights(self, weights: Mapping[str, Tensor], steps: int) -> None:
+        """For scoring an earlier model. The moments are not its own, so `load` must come before a step."""
+        for name, master in self.masters.items():
+            master.copy_(self._own_part(name, weights[name]))
+        self._round_into_model()
+        self.steps = steps
+
+    def _own_part(self, name: str, whole: Tensor) -> Tensor:
+        return whole
+
     def _own_tensors(self) -> dict[str, Tensor]:
         """What this process holds, by its name in a checkpoint."""
         tensors = {f"weight/{name}": master.detach() for name, master in self.masters.items()}

@@ -4,7 +4,6 @@ import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from contextlib import ExitStack, closing, contextmanager
-from functools import partial
 from typing import Self
 
 import torch
@@ -15,10 +14,9 @@ from tetherlm.errors import InputError
 from tetherlm.memory.costs import forward_token_bytes
 from tetherlm.memory.plan import Plan, Workload
 from tetherlm.memory.planner import Planner
-from tetherlm.models.forward.language_model import HeadInputs, LanguageModel
+from tetherlm.models.forward.language_model import LanguageModel
 from tetherlm.models.io.source import ModelSource
 from tetherlm.ops.episode import Episode
-from tetherlm.ops.head import exact_kl
 from tetherlm.ops.sampling import sample_key
 from tetherlm.ops.tree import Ids, common_length
 from tetherlm.prompts.examples import ExampleColumns
@@ -29,9 +27,8 @@ from tetherlm.rollout.sampler import Rollout, Sampler
 from tetherlm.rollout.sampling import SamplingParams, StopStrings
 from tetherlm.rollout.scheduler import Capacity
 from tetherlm.settings import ColumnOptions, ModelOptions, SampleSettings
-from tetherlm.trainer.checks import check_number, checked_groups, encoded_prompts
+from tetherlm.trainer.checks import check_lengths, check_number, checked_groups, encoded_prompts
 from tetherlm.trainer.loading import ModelSpec, load_frozen
-from tetherlm.trainer.micro_batches import least_sharing, micro_batches
 from tetherlm.trainer.scoring import Groups, Scorer
 
 # Dividing logits by a lower temperature could overflow.
@@ -134,9 +131,7 @@ class Policy:
             return Scorer(self.model, self.reference, groups, temperature, plan).logprobs(reference)
 
         with self._user_call():
-            if reference and self.reference is None:
-                raise InputError("This trainer keeps no reference model. Make it without reference=False.")
-            source = (self.spec.reference if reference else None) or self.spec.source
+            source = self._reference_source() if reference else self.spec.source
             groups = self._planned(groups, source, temperature)
             return self.world.own(lambda: self.planner.within("update", score))
 
@@ -205,11 +200,13 @@ class Policy:
 
     def exact_kl(self, episodes: Sequence[Episode], temperature: float) -> float:
         """The KL to the reference over the whole vocabulary, summed over every marked position."""
-        assert self.reference
-        policy = self.model if self.spec.server else self._whole
-        return self.planner.within(
-            "update", partial(_exact_kl, policy, self.reference, episodes, temperature)
-        )
+        policy, singles = self.model if self.spec.server else self._whole, [[one] for one in episodes]
+
+        def summed(plan: Plan) -> float:
+            kls = Scorer(policy, self.reference, singles, temperature, plan, exact_kl=True).logprobs()
+            return torch.cat([kl for (kl,) in kls]).clamp(min=0).double().sum().item()
+
+        return self.planner.within("update", summed) if episodes else 0.0
 
     def _open(self, spec: ModelSpec, options: ModelOptions, stack: ExitStack) -> None:
         self.spec, self.world, self.chat, self.tokenizer = spec, spec.world, spec.chat, spec.source.tokenizer
@@ -234,9 +231,9 @@ class Policy:
     def _load_reference(self, options: ModelOptions) -> None:
         spec, self._reference_token = self.spec, 0
         if spec.reference:
-            scoring = spec.workload._replace(samples=False)
+            scoring = spec.workload._replace(samples=False, exact_kl=False)
             own = spec._replace(source=spec.reference, workload=scoring, compiles=False)
-            self.reference = load_frozen(self._stack, own, options)
+            self.reference = load_frozen(self._stack, own, options, spec.reference_in_4bit)
             self._reference_token = forward_token_bytes(self.reference, scoring)
 
     def _plan_memory(
@@ -262,20 +259,32 @@ class Policy:
             )
         )
 
+    def _reference_source(self) -> ModelSource:
+        if self.reference is None:
+            raise InputError("This trainer keeps no reference model. Make it without reference=False.")
+        return self.spec.reference or self.spec.source
+
     def _planned(
-        self, groups: Groups, source: ModelSource, temperature: float, accumulates: bool = False
+        self,
+        groups: Groups,
+        source: ModelSource,
+        temperature: float,
+        accumulates: bool = False,
+        exact_kl: bool = False,
     ) -> Groups:
         """The groups, checked, with memory planned for scoring them."""
 
         def check_and_plan() -> Groups:
             check_number("temperature", temperature, least=_COLDEST)
             checked = checked_groups(groups, source)
+            if exact_kl:
+                check_lengths(checked, self._reference_source())
             if episodes := [episode for group in checked for episode in group]:
                 prompts = [episode.prompt_ids for episode in episodes]
                 prompt_length = max(map(len, prompts))
                 rest = max(episode.branch.length for episode in episodes) + 1 - prompt_length
                 sizes = len(checked), max(map(len, checked)), prompt_length, rest, _shared_length(prompts)
-                self._cover(Workload(*sizes, samples=False, accumulates=accumulates))
+                self._cover(Workload(*sizes, samples=False, accumulates=accumulates, exact_kl=exact_kl))
             return checked
 
         return self.world.own(check_and_plan)
@@ -288,7 +297,8 @@ class Policy:
     def _cover(self, needed: Workload) -> None:
         planned = self.planner.workload
         if self.spec.open_ended:
-            self.planner.cover(needed._replace(keeps_reference=planned.keeps_reference))
+            exact_kl = needed.exact_kl or planned.exact_kl
+            self.planner.cover(needed._replace(keeps_reference=planned.keeps_reference, exact_kl=exact_kl))
         elif planned.samples or self.spec.server:
             # A job knows its sizes beforehand, but for the prompts that an environment makes.
             self.planner.cover(planned._replace(prompt_length=needed.prompt_length))
@@ -305,26 +315,3 @@ class Policy:
 def _shared_length(prompts: Sequence[Ids]) -> int:
     """The tokens that all of them begin with."""
     return common_length(min(prompts), max(prompts))
-
-
-@torch.no_grad()
-def _exact_kl(
-    policy: LanguageModel,
-    reference: LanguageModel,
-    episodes: Sequence[Episode],
-    temperature: float,
-    plan: Plan,
-) -> float:
-    def logits(model: LanguageModel, features: HeadInputs, rows: Tensor, span: slice) -> Tensor:
-        return model.logits(features.rows[rows[span]], temperature)
-
-    total, rows_at_once = 0.0, max(1, plan.head_tile // policy.config.vocab_size)
-    singles = [[number] for number in range(len(episodes))]
-    for batch in micro_batches(least_sharing(policy, reference), episodes, singles, plan):
-        members = [episodes[number] for number in batch.members]
-        ours, theirs = policy.head_inputs(members), reference.head_inputs(members)
-        # Episodes that share a context in both models need its KL only once.
-        pairs, counts = torch.stack([ours.which, theirs.which]).unique(dim=1, return_counts=True)
-        both = partial(logits, policy, ours, pairs[0]), partial(logits, reference, theirs, pairs[1])
-        total += (exact_kl(*both, len(counts), rows_at_once) * counts).sum().item()
-    return total

@@ -3,6 +3,7 @@
 import logging
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 from torch import nn
 from transformers import AutoConfig, PreTrainedTokenizerBase
@@ -36,28 +37,40 @@ def model_source(options: ModelOptions, tokenizer: PreTrainedTokenizerBase | Non
 
 
 def reference_source(
-    reference: object, source: ModelSource, trust_remote_code: bool, longest: int
-) -> ModelSource:
-    """Refuses a reference that cannot score what `source` samples."""
+    reference: object,
+    source: ModelSource,
+    trust_remote_code: bool,
+    longest: int,
+    role: Literal["reference", "teacher"] = "reference",
+) -> ModelSource | None:
+    """The `reference`, if one is given. It is refused if it cannot score what `source` samples."""
+    if reference is None:
+        return None
     if isinstance(source.loader, InMemory) and reference is source.loader.module:
-        raise InputError("reference is the very model that is trained. Drop it: the start is the default.")
-    tokenizer = None if isinstance(reference, str) else source.tokenizer
+        fix = "Give another model" if role == "teacher" else "Drop it: the start is the default"
+        raise InputError(f"{role} is the very model that is trained. {fix}.")
+    is_loaded = not isinstance(reference, str)
+    tokenizer = source.tokenizer if is_loaded else None
     found = ModelSource(located(reference, trust_remote_code), tokenizer, trust_remote_code)
-    # A family's larger models may pad their tables further. A loaded one has no tokenizer to show it.
-    fits = found.vocab_size == source.vocab_size or (found.vocab_size > source.vocab_size and not tokenizer)
-    if found.tokenizer.get_vocab() != source.tokenizer.get_vocab() or (tokenizer and not fits):
+    vocabulary = source.tokenizer.get_vocab()
+    # A family's models may pad their tables differently. A loaded one has no tokenizer to show that.
+    if found.tokenizer.get_vocab() != vocabulary or (is_loaded and found.vocab_size != source.vocab_size):
         raise InputError(
-            f"The reference {found.name!r} has another vocabulary than the model, so no KL joins them. "
+            f"The {role} {found.name!r} has another vocabulary than the model, so no KL joins them. "
             "Give a model with the same tokenizer."
+            + " If only its padding differs, give its folder."
+            * is_loaded
         )
-    if not fits:
+    # A reference scores the very ids that were sampled, and a teacher only the tokenizer's.
+    needed = min(source.vocab_size, max(vocabulary.values()) + 1) if role == "teacher" else source.vocab_size
+    if found.vocab_size < needed:
         raise InputError(
-            f"The reference {found.name!r} has {found.vocab_size:,} embeddings, and the model "
-            f"can sample {source.vocab_size:,}. Resize them to that, and save it again."
+            f"The {role} {found.name!r} has {found.vocab_size:,} embeddings, and the model "
+            f"can sample {needed:,}. Resize them to that, and save it again."
         )
     if found.limit and longest > found.limit:
         raise InputError(
-            f"The reference {found.name!r} takes {found.limit:,} tokens, and an episode may have "
+            f"The {role} {found.name!r} takes {found.limit:,} tokens, and an episode may have "
             f"{longest:,}. Lower --max-completion-length, or shorten the prompts."
         )
     return found

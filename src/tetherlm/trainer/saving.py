@@ -17,10 +17,13 @@ from transformers import PreTrainedModel
 from tetherlm import files
 from tetherlm.errors import InputError, RunError
 from tetherlm.memory.plan import Workload
+from tetherlm.models.io import architecture
 from tetherlm.models.io.adapters import without_peft
-from tetherlm.models.io.loaders import InMemory
+from tetherlm.models.io.loaders import FromCheckpoint, InMemory, RandomInit
 from tetherlm.models.io.saving import AuxiliaryFiles, no_progress_bars, save_model
 from tetherlm.models.io.source import ModelSource
+from tetherlm.ngram import NgramConfig
+from tetherlm.report.model_card import SavedModel, model_card, training_sections
 from tetherlm.runs import changes, checkpoints, model_folders, strict_json
 from tetherlm.settings import TrainerSettings
 from tetherlm.trainer.scoring import Totals
@@ -51,6 +54,26 @@ def model_writer(trainer: "Trainer", side: AuxiliaryFiles) -> Writer:
     )
 
 
+def described_model(source: ModelSource, is_adapter: bool, causal_class: bool = False) -> SavedModel:
+    """For the card of a model that is trained or merged from `source`."""
+    loader = source.loader.start if isinstance(source.loader, FromCheckpoint) else source.loader
+    is_new = isinstance(source.loader, RandomInit)
+    named = (
+        source.name
+        if isinstance(loader, RandomInit) or not loader.repositories
+        else loader.repositories[-1].name
+    )
+    auto_class = architecture.auto_class(source.config, whole=not causal_class).__name__
+    return SavedModel(
+        None if is_new else named, auto_class, is_adapter, isinstance(source.config, NgramConfig)
+    )
+
+
+def card_of(trainer: "Trainer", training: str) -> str:
+    is_adapter = trainer.model.module is not trainer.model.stock
+    return model_card(described_model(trainer.spec.source, is_adapter, trainer.spec.causal_class), training)
+
+
 def checkpoint_writer(trainer: "Trainer", side: AuxiliaryFiles, staging: Path) -> Writer:
     """Sharded processes write their parts into `staging` at once."""
     write_state = trainer.optimizer.writer(staging)
@@ -75,7 +98,9 @@ def save_stock_model(trainer: "Trainer", folder: str | os.PathLike[str]) -> None
         return {re.split("[-_.]", file.name)[0] for file in path.glob("*model*.safetensors")} == {prefix}
 
     path = _replaceable(trainer, folder, kind, holds_one)
-    _write(trainer, path, partial(model_folders.save, path, model_writer(trainer, side_files(trainer))))
+    options = {name: one for name, one in trainer.options.changed().items() if name != "model"}
+    card = card_of(trainer, training_sections("tetherlm.Trainer", trainer.optimizer.steps or 0, options))
+    _write(trainer, path, partial(model_folders.save, path, model_writer(trainer, side_files(trainer)), card))
 
 
 def save_trainer(trainer: "Trainer", folder: str | os.PathLike[str]) -> None:

@@ -13,6 +13,7 @@ from tetherlm.memory.plan import Plan
 from tetherlm.models.forward.language_model import LanguageModel
 from tetherlm.ops.episode import Episode
 from tetherlm.ops.upload import upload
+from tetherlm.progress import note_activity
 from tetherlm.text import excerpt
 from tetherlm.trainer.micro_batches import MicroBatch, least_sharing, micro_batches
 
@@ -36,6 +37,7 @@ class Scorer:
     """One attempt at one call, under one plan.
 
     The policy and the reference get the same micro-batches, so that equal weights give a KL of exactly 0.
+    With `exact_kl`, each token's log-prob is replaced by the KL between the two at its position.
     """
 
     def __init__(
@@ -45,9 +47,10 @@ class Scorer:
         groups: Groups,
         temperature: float,
         plan: Plan,
+        exact_kl: bool = False,
     ) -> None:
         self._policy, self._reference, self._batcher = policy, reference, least_sharing(policy, reference)
-        self._temperature, self._plan = float(temperature), plan
+        self._temperature, self._plan, self._exact_kl = float(temperature), plan, exact_kl
         self._episodes = [episode for group in groups for episode in group]
         ends = accumulate(map(len, groups))
         self._members = [range(end - len(group), end) for group, end in zip(groups, ends, strict=True)]
@@ -55,7 +58,7 @@ class Scorer:
         # What `backward` has found. The tensors stay on the device, so that no pass waits for it.
         self._losses: dict[int, Tensor] = {}
         self._entropy = torch.zeros((), device=policy.device)
-        self._computed_tokens = 0
+        self._computed_tokens = self._started = 0
 
     @torch.no_grad()
     def logprobs(self, of_reference: bool = False) -> list[list[Tensor]]:
@@ -138,12 +141,20 @@ class Scorer:
 
     def _score(self, model: LanguageModel, batch: MicroBatch) -> tuple[_LogProbs, Tensor]:
         plan, episodes = self._plan, [self._episodes[number] for number in batch.members]
+        self._started += len(episodes)
+        task = "training on" if torch.is_grad_enabled() else "scoring"
+        note_activity(
+            f"{task} episodes, up to {min(self._started, len(self._episodes))} of {len(self._episodes)}"
+        )
         checkpointing = batch.tokens > plan.checkpoint_above
         keeps_logits = plan.keeps_logits and not checkpointing
-        logprobs, entropies = model.score(
-            episodes, self._temperature, plan.head_tile, checkpointing, keeps_logits
-        )
-        by_episode = logprobs.split([episode.sampled_count for episode in episodes])
+        arguments = episodes, self._temperature, plan.head_tile, checkpointing
+        if self._exact_kl:
+            assert self._reference
+            values, entropies = model.exact_kl(self._reference, *arguments)
+        else:
+            values, entropies = model.score(*arguments, keeps_logits)
+        by_episode = values.split([episode.sampled_count for episode in episodes])
         return dict(zip(batch.members, by_episode, strict=True)), entropies
 
     def _batches(self, groups: Iterable[int]) -> list[MicroBatch]:

@@ -151,6 +151,9 @@ class ShardedOptimizer(Optimizer):
 
         return move
 
+    def _own_part(self, name: str, whole: Tensor) -> Tensor:
+        return sharding.part_of(self._divided[name], whole)
+
     def _own_tensors(self) -> dict[str, Tensor]:
         tensors: Mapping[str, Tensor] = super()._own_tensors()
         return {key: sharding.like(self._divided[key.partition("/")[2]], own) for key, own in tensors.items()}

@@ -1,6 +1,5 @@
 """`Trainer`: sample, score, add gradients and step. Every job is a loop over these, and so is a user's."""
 
-import itertools
 import math
 import os
 import sys
@@ -79,7 +78,13 @@ class Trainer(Policy):
         return trainer
 
     def forward_backward(
-        self, groups: Groups, loss: Loss, *, temperature: float = 1.0, no_grad: Collection[int] = ()
+        self,
+        groups: Groups,
+        loss: Loss,
+        *,
+        temperature: float = 1.0,
+        no_grad: Collection[int] = (),
+        exact_kl: bool = False,
     ) -> float:
         """Adds the gradient of the groups' summed losses to what is there, and returns that sum.
 
@@ -92,6 +97,8 @@ class Trainer(Policy):
                 returns a scalar tensor, or 0 to leave the group out.
             temperature: The softmax's temperature. Give the one that the episodes were sampled at.
             no_grad: The indices of groups whose gradient is known to be 0. They get no backward pass.
+            exact_kl: In place of each token's log-prob, give the loss KL(model || reference) over the whole
+                vocabulary at its position, as `distill` does.
         """
 
         def noting_failure(index: int, logprobs: list[Tensor]) -> Tensor | float:
@@ -103,17 +110,18 @@ class Trainer(Policy):
                 raise
 
         def backward(plan: Plan) -> Totals:
-            scorer = Scorer(self.model, self.reference, groups, temperature, plan)
+            scorer = Scorer(self.model, self.reference, groups, temperature, plan, exact_kl)
             return scorer.backward(noting_failure, no_grad)
 
         with self._user_call():
-            groups = self._planned(groups, self.spec.source, temperature, accumulates=bool(self.pending))
+            groups = self._planned(groups, self.spec.source, temperature, bool(self.pending), exact_kl)
             return self.accumulate(backward)
 
     def accumulate(self, backward: Callable[[Plan], Totals]) -> float:
         """Runs `backward` in every process, wholly or not at all, and returns the total loss."""
         gradient = self.optimizer.gradient
         earlier = gradient.to("cpu", copy=True) if self.pending else None
+        is_retry = False
 
         def undo() -> None:
             if earlier is None:
@@ -122,13 +130,14 @@ class Trainer(Policy):
                 gradient.copy_(earlier)
 
         def attempt(plan: Plan) -> Totals:
-            if next(attempts):
+            nonlocal is_retry
+            if is_retry:
                 undo()
+            is_retry = True
             self.optimizer.attach_gradient()
             with torch.enable_grad():
                 return backward(plan)
 
-        attempts = itertools.count()
         try:
             totals = self.world.gather(lambda: self.planner.within("update", attempt))
         except BaseException:
@@ -201,9 +210,9 @@ class Trainer(Policy):
     def _open_for_user(self, settings: TrainerSettings, tokenizer: Any, started: datetime) -> None:
         source, trust = model_source(settings, tokenizer), settings.trust_remote_code
         source.limit = min(filter(None, (source.limit, settings.max_length)), default=None)
-        is_named = not isinstance(settings.reference, bool | None)
-        reference = reference_source(settings.reference, source, trust, 0) if is_named else None
-        copies_start = not is_named and settings.reference is not False
+        named = None if isinstance(settings.reference, bool) else settings.reference
+        reference = reference_source(named, source, trust, 0)
+        copies_start = reference is None and settings.reference is not False
         workload = Workload(1, 1, _FIRST_LENGTH, _FIRST_LENGTH, keeps_reference=copies_start, samples=False)
         self.started, chat = started, source.chat_format(settings, started)
         with ExitStack() as stack:
@@ -229,8 +238,9 @@ class Trainer(Policy):
         # What a run that resumes, or a trainer that is loaded, must find unchanged.
         self.identity: dict[str, object] = {"reference_fingerprint": None}
         if spec.reference and self.reference:
-            self.identity["reference_fingerprint"] = spec.reference.fingerprint(self.reference.module)
-            self.identity |= spec.reference.identity("reference")
+            role = "teacher" if spec.workload.exact_kl else "reference"
+            self.identity[f"{role}_fingerprint"] = spec.reference.fingerprint(self.reference.module)
+            self.identity |= spec.reference.identity(role)
             self.reference = self._sharded(self.reference, {}, {}) if shards else self.reference
         whole, masters, self.start, fingerprint, stored = load_trainable(self._stack, spec, options)
         self.identity |= {"model_fingerprint": fingerprint, **spec.source.identity()}

@@ -35,6 +35,8 @@ class _Loop:
 
     def _take_steps(self) -> None:
         recorder = self._recorder
+        if self._job.eval_steps is not None:
+            recorder.rescore_best(self._job.evaluate)
         if recorder.has_unlogged_step:
             self._record()
         elif not recorder.done:

@@ -13,12 +13,14 @@ from tetherlm.distributed.devices import describe_device
 from tetherlm.errors import RewardError
 from tetherlm.memory import gauges
 from tetherlm.report import write_report
-from tetherlm.runs.changes import changed_values
+from tetherlm.report.model_card import training_sections
+from tetherlm.report.summaries import verdict
 from tetherlm.runs.folder import Checkpoint
 from tetherlm.runs.result import RunResult
 from tetherlm.runs.trackers import Trackers
-from tetherlm.trainer.saving import checkpoint_writer, model_writer, side_files
+from tetherlm.trainer.saving import card_of, checkpoint_writer, model_writer, side_files
 from tetherlm.training import best
+from tetherlm.training.inputs import note_saved
 from tetherlm.training.job import EvalResult, Job, Row, StepResult
 from tetherlm.training.run import Run, versions
 
@@ -27,7 +29,16 @@ log = logging.getLogger(__name__)
 _SECONDS_BETWEEN_SAVES = 300
 # A report reads the whole log, which would soon cost more than frequent checkpoints do.
 _SECONDS_BETWEEN_REPORTS = 30
-_DECIDE_THE_REWARD = ("reward_fingerprint", "tools_fingerprint")
+# A model card also gives every other setting that is not at its default.
+_ALWAYS_IN_CARD = (
+    "prompts_per_step",
+    "num_generations",
+    "batch_size",
+    "temperature",
+    "beta",
+    "kl",
+    "loss_type",
+)
 
 
 class _State(NamedTuple):
@@ -58,21 +69,31 @@ class Recorder:
         """Loads the newest checkpoint into the trainer, and puts the folder back as it was then."""
         run, world, folder = self._run, self._world, self._folder
         checkpoint = world.gather(lambda: None if world.rank else folder.latest_checkpoint())[0]
+        self._checkpoint = checkpoint
         if checkpoint:
             run.refuse_fewer_steps(checkpoint.step, self._total_steps)
-            # Machines may mount the folder at different paths.
-            files = folder.path.joinpath(*checkpoint.path.parts[-2:])
-            world.everywhere(partial(self._trainer.optimizer.load, files, checkpoint.step))
+            self._load(checkpoint)
             self.done, self._state = checkpoint.step, _State.from_stored(checkpoint.state)
             log.info("Resuming after step %d of %d.", self.done, self._total_steps)
         world.require_same(run.identity)
-        changed = changed_values((folder.record or {}).get("identity", run.identity), run.identity)
-        # Figures from before a reward was repaired cannot be compared with later ones.
-        is_comparable = changed.keys().isdisjoint(_DECIDE_THE_REWARD)
         world.everywhere(partial(self._start, checkpoint))
-        self._best = world.gather(lambda: best.stored_best(folder.path) if is_comparable else None)[0]
+        self._best = world.gather(lambda: best.stored_best(folder.path))[0]
         self._saved_step, self._saved_state = self.done, self._state
         self._saved_at, self._reported_at = time.monotonic(), -math.inf
+
+    def rescore_best(self, evaluate: Callable[[int], EvalResult]) -> None:
+        """If the held-out data or the reward has changed, best/ needs a new figure to compete with."""
+        scoring, stored = self._run.scoring, (self._folder.record or {}).get("scoring")
+        if self._best and self._world.gather(lambda: scoring != stored)[0]:
+            step, self._best = self._best["step"], None
+            if self._checkpoint:
+                log.info("Scoring the best model again, since the held-out data or the reward may differ.")
+                self._world.everywhere(partial(best.load_best, self._folder.path, self._trainer, step))
+                self._save_best({"step": step, **evaluate(step).row}, before=None)
+                self._load(self._checkpoint)
+            else:  # The steps that made it were not saved, so they are taken again.
+                self._world.everywhere(lambda: self._world.rank or best.forget_evaluation(self._folder.path))
+        self._world.everywhere(partial(self._update, scoring=scoring))
 
     @property
     def job_state(self) -> Row:
@@ -100,9 +121,8 @@ class Recorder:
         """Writes the evaluation, and with it the step that was noted, if there is one."""
         folder, (job_state, unlogged, result) = self._folder, self._state
         row = {"step": self.done, **evaluated.row}
-        if evaluated.row and self._settings.eval_steps and best.is_better(row, self._best):
-            self._save_model("best", partial(best.store_evaluation, row=row))
-            self._best = row
+        if evaluated.row and (self._settings.eval_steps or self._best) and best.is_better(row, self._best):
+            self._save_best(row, result.get("before"))
         if unlogged:
             result = result | {"metrics": unlogged["metrics"] | evaluated.metrics}
             folder.append("metrics", [result["metrics"]])
@@ -130,10 +150,13 @@ class Recorder:
 
     def finish(self) -> RunResult:
         self._save_checkpoint()  # So that a later command can raise max_steps.
-        self._save_model("model")
+        before, after = (self._state.result.get(name) for name in ("before", "after"))
+        self._save_model("model", self._card(self.done, [before, after if self.is_evaluated else None]))
         result = self._state.result | ({"best": self._best} if self._best else {})
         self._world.everywhere(partial(self._end, status="finished", result=result))
         self._finished = True
+        for line in verdict(self._folder.path) if self._world.rank == 0 else ():
+            log.info("%s", line)
         return RunResult(self._folder.path, **result)
 
     def stop(self, error: BaseException) -> str:
@@ -171,8 +194,28 @@ class Recorder:
             self._world.everywhere(partial(self._folder.save_checkpoint, self.done, state, write, kept))
             self._saved_step, self._saved_state, self._saved_at = self.done, self._state, time.monotonic()
 
+    def _load(self, checkpoint: Checkpoint) -> None:
+        # Machines may mount the folder at different paths.
+        files = self._folder.path.joinpath(*checkpoint.path.parts[-2:])
+        self._world.everywhere(partial(self._trainer.optimizer.load, files, checkpoint.step))
+
+    def _card(self, step: int, evaluations: list[Row | None]) -> str:
+        run = self._run
+        shown = [
+            name for name in run.described_settings if name in (*run.settings.changed(), *_ALWAYS_IN_CARD)
+        ]
+        settings = {name: run.described_settings[name] for name in shown if name != "model"}
+        job = f"tetherlm {self._folder.kind}"
+        return card_of(self._trainer, training_sections(job, step, settings, self.metrics, evaluations))
+
+    def _save_best(self, row: Row, before: Row | None) -> None:
+        self._save_model(
+            "best", self._card(row["step"], [before, row]), partial(best.store_evaluation, row=row)
+        )
+        self._best = row
+
     def _save_model(
-        self, name: Literal["model", "best"], add: Callable[[Path], None] = lambda _: None
+        self, name: Literal["model", "best"], card: str, add: Callable[[Path], None] = lambda _: None
     ) -> None:
         write_model = model_writer(self._trainer, self._side_files)
 
@@ -180,7 +223,8 @@ class Recorder:
             write_model(folder)
             add(folder)
 
-        self._world.everywhere(partial(self._folder.save_model, write, name))
+        self._world.everywhere(partial(self._folder.save_model, write, name, card))
+        note_saved(self._trainer.spec.source, self._folder.path / name)
 
     def _start(self, checkpoint: Checkpoint | None) -> None:
         run, trainer, processes = self._run, self._trainer, self._world.size

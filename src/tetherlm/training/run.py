@@ -6,23 +6,21 @@ from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import datetime
 from importlib.metadata import version
-from typing import Literal
 
 import tetherlm
 from tetherlm.distributed.world import World, join_world
 from tetherlm.errors import InputError
 from tetherlm.models.io.source import ModelSource
 from tetherlm.progress import Progress, no_progress
-from tetherlm.runs.folder import RunFolder
+from tetherlm.runs.folder import Kind, RunFolder
 from tetherlm.runs.result import DryRun, RunResult
 from tetherlm.settings import RunOptions
 from tetherlm.trainer.loading import ModelSpec
 from tetherlm.trainer.trainer import Trainer
-from tetherlm.training.identity import described, fixed_on_resume, refuse_to_replace, refuse_to_replace_inputs
+from tetherlm.training.identity import described, fixed_on_resume
+from tetherlm.training.inputs import refuse_to_replace_inputs, refuse_to_replace_model
 
 log = logging.getLogger(__name__)
-
-Kind = Literal["grpo", "pretrain", "sft"]
 
 _MOST_WARNINGS = 50
 
@@ -37,6 +35,8 @@ class Run:
         self.progress = progress if world.rank == 0 else no_progress
         self._stored = stored = folder.record or {}
         self.identity = {"causal_class": stored.get("identity", {}).get("causal_class", False)}
+        # The fingerprints of what decides a held-out figure, which may change on resume.
+        self.scoring: dict[str, object] = {}
         self.described_settings: dict[str, object] = {}
         first = world.gather(lambda: stored.get("started") or datetime.now().isoformat(timespec="seconds"))
         # A chat template that prints the date gets this one, so that the prompts stay the same.
@@ -63,7 +63,7 @@ class Run:
     def open_trainer(self, spec: ModelSpec) -> Trainer:
         """With the starting model. It is refused if the stored run started from another."""
         if spec.reference:
-            refuse_to_replace(self.settings, spec.reference.folders, "its reference")
+            refuse_to_replace_model(self.settings, spec.reference, "the model that it is compared with")
         self.progress("Loading the model")
         spec = spec._replace(
             in_place=not self.settings.dry_run,
@@ -105,7 +105,8 @@ def open_run(
 ) -> Iterator[Run]:
     """`source` is the starting model, unless that is new."""
     refuse_to_replace_inputs(settings)
-    refuse_to_replace(settings, source.folders if source else (), "the model that it starts from")
+    if source:
+        refuse_to_replace_model(settings, source, "the model that it starts from")
     with ExitStack() as stack:
         world = stack.enter_context(join_world(settings.device))
         read_only = settings.dry_run or world.rank > 0

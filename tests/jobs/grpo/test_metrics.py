@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.tiny import END, save_tiny, stock_logps, tiny_model, tiny_tokenizer
 from tests.tuning import PROMPTS, digit_share, logged, tune
-from tetherlm.jobs.grpo.metrics import MetricWarnings
+from tetherlm.jobs.on_policy.warnings import MetricWarnings
 
 TEMPERATURE, BETA = 0.8, 0.2
 OPTIONS = {
@@ -139,7 +139,7 @@ def test_a_run_whose_completions_are_cut_off_says_so_once(model, tmp_path):
     [([1] * 9, [5]), ([1, 1], [2]), ([1, 1, 1, 0, 1, 1, 1], []), ([0, 0, 1, 1, 1, 1, 1, 1], [7])],
 )
 def test_a_warning_needs_five_bad_steps_or_a_whole_short_run(caplog, shares, warned_at):
-    health, steps = MetricWarnings(torch.float32), []
+    health, steps = MetricWarnings(torch.float32, "number"), []
     for step, share in enumerate(shares, 1):
         caplog.clear()
         with caplog.at_level(logging.WARNING):

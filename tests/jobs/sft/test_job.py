@@ -106,10 +106,10 @@ def test_the_command_reads_a_store_skips_when_told_and_shows_what_is_learned(cha
     assert "Loss" in (tmp_path / "run" / "report.html").read_text()
 
 
-def test_pretrain_on_chat_rows_points_here(tmp_path, capsys):
+def test_pretrain_on_chat_rows_points_here(tmp_path):
     (tmp_path / "chat.jsonl").write_text('{"messages": [{"role": "user", "content": "hello there"}]}\n' * 9)
-    tetherlm.pretrain(corpus=tmp_path / "chat.jsonl", output_dir=tmp_path / "run", dry_run=True)
-    assert "tetherlm sft" in capsys.readouterr().err
+    with pytest.raises(InputError, match="tetherlm sft"):
+        tetherlm.pretrain(corpus=tmp_path / "chat.jsonl", output_dir=tmp_path / "run")
 
 
 def test_files_are_read_in_turn_and_each_example_is_encoded_once(chat_model, tmp_path):

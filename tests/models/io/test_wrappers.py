@@ -40,8 +40,9 @@ def test_a_layer_that_transformers_does_not_load_is_carried_over(tmp_path):
     save_file(
         load_file(start / "model.safetensors") | drafting, start / "model.safetensors", {"format": "pt"}
     )
-    tuned = tune(start, tmp_path / "run", max_steps=1).model_dir
-    assert stored_keys(tuned) == stored_keys(start)
+    keys, delete = stored_keys(start), (start / "model.safetensors").unlink
+    tuned = tune(start, tmp_path / "run", max_steps=1, callback=lambda _: delete()).model_dir
+    assert stored_keys(tuned) == keys
     shard = json.loads((tuned / "model.safetensors.index.json").read_text())["weight_map"]["mtp.fc.weight"]
     torch.testing.assert_close(load_file(tuned / shard), drafting)
     _, report = AutoModelForImageTextToText.from_pretrained(tuned, output_loading_info=True)

@@ -19,13 +19,14 @@ class Evaluation:
     prompts: PromptSet
     runner: EpisodeRunner
     progress: Progress
-    pass_reward: str | None
+    pass_reward: str | None = None
+    with_greedy: bool = True
 
     def run(self, options: RolloutOptions, write: Write = lambda _: None) -> Row:
         """Every process calls this. `write` gets the sampled completions, in the prompts' order."""
         sampled, pass_at_k, kl, policy = Statistics(), PassAtK(self.pass_reward), 0.0, self.runner.policy
-        is_greedy = not options.params.temperature
-        greedy, total = (sampled, len(self.prompts)) if is_greedy else (Statistics(), 2 * len(self.prompts))
+        one_pass = not (options.params.temperature and self.with_greedy)
+        greedy, total = (sampled, len(self.prompts)) if one_pass else (Statistics(), 2 * len(self.prompts))
         self.progress("Evaluating")
         with policy.sampling():
             for groups, own_kl in self._shares(options, measures_kl=policy.reference is not None):
@@ -36,7 +37,7 @@ class Evaluation:
                 kl += own_kl
                 self.progress("Evaluating", sampled.prompts, total)
             greedily = options._replace(num_generations=1, params=replace(options.params, temperature=0.0))
-            for groups, _ in () if is_greedy else self._shares(greedily, measures_kl=False):
+            for groups, _ in () if one_pass else self._shares(greedily, measures_kl=False):
                 greedy.add(groups)
                 self.progress("Evaluating", sampled.prompts + greedy.prompts, total)
         return {

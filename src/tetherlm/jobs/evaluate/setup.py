@@ -14,7 +14,7 @@ from tetherlm.progress import Progress
 from tetherlm.runs.output_file import opened_output
 from tetherlm.settings import EvalSettings
 from tetherlm.trainer.policy import Policy
-from tetherlm.trainer.resolve_model import model_source
+from tetherlm.trainer.resolve_model import model_source, reference_source
 from tetherlm.training.job import Row
 
 
@@ -29,8 +29,12 @@ def evaluate(
         progress("Loading the model")
         size = settings.num_generations if settings.temperature else 1
         groups = min(len(prompts), prompts_per_rollout(size, world))
-        spec = task.model_spec(world, groups, size, settings.reference, settings.trust_remote_code)
-        runner = EpisodeRunner(stack.enter_context(Policy(spec, settings)), task)
+        spec = task.model_spec(world, groups, size)
+        reference = reference_source(
+            settings.reference, spec.source, settings.trust_remote_code, spec.max_length
+        )
+        policy = stack.enter_context(Policy(spec._replace(reference=reference), settings))
+        runner = EpisodeRunner(policy, task)
         stack.callback(runner.close)
         params = replace(task.params, top_k=settings.top_k, top_p=settings.top_p)
         write = stack.enter_context(opened_output(None if world.rank else settings.output))

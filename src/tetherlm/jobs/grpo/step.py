@@ -17,13 +17,15 @@ from tetherlm.episodes.trajectory import Group, mean_of, trajectories_of
 from tetherlm.episodes.user_code import AdvantageFunction
 from tetherlm.jobs.evaluate.evaluation import Evaluation
 from tetherlm.jobs.grpo.beta import AdaptiveBeta
-from tetherlm.jobs.grpo.metrics import MetricWarnings, rollout_metrics, sample_rows, time_metrics, with_logged
+from tetherlm.jobs.grpo.metrics import rollout_metrics, sample_rows, with_logged
 from tetherlm.jobs.grpo.rollout_queue import RolloutQueue
+from tetherlm.jobs.on_policy.logs import time_metrics
+from tetherlm.jobs.on_policy.warnings import MetricWarnings
 from tetherlm.ops.advantages import reward_advantages
 from tetherlm.ops.loss import Objective, row_weights
 from tetherlm.ops.upload import upload
-from tetherlm.prompts.prompt_set import Prompt, PromptSet
-from tetherlm.report.formatting import number
+from tetherlm.prompts.batches import Batches
+from tetherlm.report.formatting import number, steps
 from tetherlm.settings import GrpoSettings
 from tetherlm.trainer.trainer import Trainer
 from tetherlm.training.job import EvalResult, Row, StepResult
@@ -51,7 +53,7 @@ class GrpoJob:
     schedule: Schedule
     eval_steps: int | None
     settings: GrpoSettings
-    prompts: PromptSet
+    batches: Batches
     runner: EpisodeRunner
     advantage_function: AdvantageFunction | None
     evaluation: Evaluation | None
@@ -61,7 +63,7 @@ class GrpoJob:
         self._queue = RolloutQueue(
             self.runner,
             self.settings.max_staleness,
-            lambda rollout: self._prompts_after(self._first_prompt(rollout)),
+            self.batches.batch,
             lambda rollout: self._options(rollout, rollout),
             has_server=self.trainer.server is not None,
         )
@@ -79,7 +81,7 @@ class GrpoJob:
             elif settings.max_staleness:
                 result = self._queue.advance(rollout, state.get("ahead", []), environments)
             else:
-                start = drawn if settings.dynamic_sampling else self._first_prompt(rollout)
+                start = drawn if settings.dynamic_sampling else self.batches.start_of(rollout)
                 result, drawn, extra = self._roll_out(self._options(rollout, done), start)
             if result.groups and not iteration:
                 self._weigh(result.groups)
@@ -92,7 +94,9 @@ class GrpoJob:
         of_update |= self.trainer.optim_step(self.schedule.rate(done))
         of_update["update_seconds"] += time.perf_counter() - stepping
 
-        epoch = drawn / len(self.prompts) if settings.dynamic_sampling else self._epoch_after(rollout)
+        epoch = (
+            drawn / len(self.batches.rows) if settings.dynamic_sampling else self.batches.epoch_after(rollout)
+        )
         of_rollout = rollout_metrics(groups, beta.value, is_stale=settings.max_staleness > 0)
         metrics = {"epoch": epoch, **of_rollout, **of_update, **extra, **time_metrics(result)}
         self.warnings.observe(metrics, done + 1 == self.schedule.total_steps)
@@ -118,7 +122,7 @@ class GrpoJob:
                     break
                 # A row may come again in the next epoch, and must then get other random numbers.
                 reseeded = options._replace(seed=(*options.seed, "again", draw)) if draw else options
-                prompts = world.own(partial(self._prompts_after, drawn, len(tied)))
+                prompts = world.own(partial(self.batches.after, drawn, len(tied)))
                 shares = world.gather(partial(self.runner.run, world.share(prompts), reseeded))
                 results.append(new := RolloutResult.join(shares, max))
                 groups = [group for group in groups if group not in tied[: len(new.groups)]] + new.groups
@@ -129,12 +133,6 @@ class GrpoJob:
             reward = mean_of(one.reward for one in trajectories_of(every.groups))
             metrics = {"replaced_groups": len(every.groups) - len(groups), "drawn_reward": reward}
         return replace(every, groups=groups), drawn, metrics
-
-    def _prompts_after(self, drawn: int, count: int = 0) -> list[Prompt]:
-        """`count` prompts, by default a step's, or as many as the epoch has left."""
-        epoch, start = divmod(drawn, len(self.prompts))
-        count = count or self.settings.prompts_per_step
-        return self.prompts.batch(count, seed=self.settings.seed, epoch=epoch, start=start)
 
     def _weigh(self, groups: list[Group]) -> None:
         """Fills in what depends on the whole rollout: centred rewards, and the loss's divisor."""
@@ -209,7 +207,8 @@ class GrpoJob:
     def evaluate(self, done: int) -> EvalResult:
         assert self.evaluation
         row = self.evaluation.run(self._options("eval", done))
-        log.info("Held-out reward after %d steps: %s.", done, number(row["sampled"]["reward"]))
+        name, value = ("reward", row["sampled"]["reward"]) if row["sampled"]["rewards"] else ("KL", row["kl"])
+        log.info("Held-out %s after %s: %s.", name, steps(done), number(value))
         return EvalResult(row, {"eval_reward": row["sampled"]["reward"]}, [])
 
     def summary(self, metrics: Row) -> str:
@@ -223,18 +222,6 @@ class GrpoJob:
         At beta 0 there is no k1, and PPO's clipped ratios to the sampler correct for their age.
         """
         return self.settings.max_staleness > 0 and self.settings.beta == 0
-
-    @property
-    def _rollouts_per_epoch(self) -> int:
-        return math.ceil(len(self.prompts) / self.settings.prompts_per_step)
-
-    def _epoch_after(self, rollout: int) -> float:
-        return (rollout + 1) / self._rollouts_per_epoch
-
-    def _first_prompt(self, rollout: int) -> int:
-        """Counted over all epochs, each of which may end with a short rollout."""
-        epoch, place = divmod(rollout, self._rollouts_per_epoch)
-        return epoch * len(self.prompts) + place * self.settings.prompts_per_step
 
     def _options(self, name: int | str, done: int) -> RolloutOptions:
         seed, size = (self.settings.seed, name), self.settings.num_generations

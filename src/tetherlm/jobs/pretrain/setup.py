@@ -46,7 +46,7 @@ def pretrain(
 ) -> RunResult | DryRun:
     model = NewModel.named_by(given, tokenizer) or model_source(given, tokenizer)
     with open_run("pretrain", given, None if isinstance(model, NewModel) else model, progress) as run:
-        corpus = open_text(given, model, run.stack, run.progress)
+        corpus = open_text(given, model, run)
         settings = resolve(given, model, corpus)
         run.require_settings(settings, model=model.name)
         if share := corpus.describe()["unknown_share"]:

@@ -16,6 +16,7 @@ from tetherlm.ngram import training as ngram
 from tetherlm.ops.episode import Episode
 from tetherlm.ops.sampling import sample_key
 from tetherlm.ops.upload import upload
+from tetherlm.report.formatting import steps
 from tetherlm.rollout.sampling import SamplingParams
 from tetherlm.trainer.scoring import Totals
 from tetherlm.trainer.trainer import Trainer
@@ -64,7 +65,7 @@ class PretrainJob:
             loss = summed_cross_entropy(trainer, _episodes(windows)) / windows[:, 1:].numel()
         with trainer.sampling():
             text = trainer.world.gather(lambda: "" if trainer.world.rank else self._sample_text(done))[0]
-        log.info("After %d steps: %s%r", done, "" if loss is None else f"held-out loss {loss:.3f}; ", text)
+        log.info("After %s: %s%r", steps(done), "" if loss is None else f"held-out loss {loss:.3f}; ", text)
         return EvalResult(
             {"held_out_loss": loss}, {"held_out_loss": loss}, [{"step": done, "completion": text}]
         )

@@ -1,7 +1,6 @@
 """The corpus that `pretrain` reads: a store, or files spooled into one, with the tokenizer that fits."""
 
 import logging
-from contextlib import ExitStack
 
 from transformers import PreTrainedTokenizerBase
 
@@ -9,17 +8,16 @@ from tetherlm.corpus.corpus import Corpus, is_store, open_corpus
 from tetherlm.corpus.documents import parse_terminator
 from tetherlm.corpus.ingest import spool_text
 from tetherlm.errors import InputError
+from tetherlm.jobs.migrations import has_old_rows
 from tetherlm.jobs.pretrain.new_model import NewModel, tokenizer_of
 from tetherlm.models.io.source import ModelSource
-from tetherlm.progress import Progress
 from tetherlm.settings import PretrainSettings
+from tetherlm.training.run import Run
 
 log = logging.getLogger(__name__)
 
 
-def open_text(
-    settings: PretrainSettings, source: ModelSource | NewModel, stack: ExitStack, progress: Progress
-) -> Corpus:
+def open_text(settings: PretrainSettings, source: ModelSource | NewModel, run: Run) -> Corpus:
     if source.tokenizer and settings.tokenizer:
         raise InputError(f"{source.name} has its own tokenizer. Drop --tokenizer, which is for a new model.")
     if not isinstance(settings.corpus, Corpus) and not is_store(settings.corpus):
@@ -29,12 +27,13 @@ def open_text(
             terminator=settings.terminator,
             vocab_size=settings.vocab_size,
             encoding=settings.encoding,
-            on_progress=lambda done, total: progress("Reading", done, total),
+            on_progress=lambda done, total: run.progress("Reading", done, total),
+            reads_raw=has_old_rows(run),
         )
-        return stack.enter_context(spooled)
+        return run.stack.enter_context(spooled)
     corpus = settings.corpus
     if not isinstance(corpus, Corpus):
-        corpus = stack.enter_context(open_corpus(corpus))
+        corpus = run.stack.enter_context(open_corpus(corpus))
     if corpus.kind == "records":
         raise InputError(
             f"{corpus.name} holds prompt records, not text. Ingest text, with --tokenizer. "

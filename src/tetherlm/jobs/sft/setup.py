@@ -1,26 +1,22 @@
 """From `sft`'s settings to a job that is ready for its first step, or to a dry run."""
 
-import math
-from itertools import groupby
+from functools import partial
 
 from transformers import PreTrainedTokenizerBase
 
 from tetherlm.chat.format import ChatFormat
-from tetherlm.jobs.migrations import columns_for
-from tetherlm.jobs.sft.examples import ExampleLoader
 from tetherlm.jobs.sft.step import SftJob
-from tetherlm.memory.plan import EPISODE_BYTES, GIVEN_TOKEN_BYTES, Workload
+from tetherlm.jobs.supervised.examples import Replies
+from tetherlm.jobs.supervised.setup import load_examples, marked
 from tetherlm.models.io.source import ModelSource
-from tetherlm.ops.episode import Episode
 from tetherlm.progress import Callback, Progress
 from tetherlm.prompts.examples import ExampleColumns
+from tetherlm.prompts.prompt_set import Prompt
 from tetherlm.runs.result import DryRun, RunResult
 from tetherlm.settings import SftSettings
-from tetherlm.trainer.loading import ModelSpec
 from tetherlm.trainer.resolve_model import model_source
 from tetherlm.training.loop import train
 from tetherlm.training.run import Run, dry_run, open_run
-from tetherlm.training.schedule import Schedule
 
 
 def train_sft(
@@ -34,40 +30,20 @@ def train_sft(
     with open_run("sft", given, source, progress) as run:
         chat = source.chat_format(settings, run.started)
         run.require_settings(settings, model=source.name)
-        loader = ExampleLoader(settings, source, chat)
-        with columns_for(run, chat, ExampleColumns) as columns:
-            examples = loader.load(settings.examples, columns, run.stack, run.progress)
-            run.require_same(examples_fingerprint=examples.rows.fingerprint)
-        held_out = None
-        if settings.eval_examples is not None:
-            held_out = loader.load(settings.eval_examples, columns, run.stack, run.progress)
-        schedule = Schedule.of(
-            settings, settings.num_train_epochs, math.ceil(len(examples.rows) / settings.batch_size)
-        )
-
-        longest, size = loader.lengths.longest, min(settings.batch_size, len(examples.rows))
-        workload = Workload(
-            groups=math.ceil(size / run.world.size),
-            group_size=1,
-            prompt_length=1,
-            completion_length=longest - 1,
-            shared_prefix=min(loader.lengths.shared, longest - 1),
-            samples=False,
-            data_bytes=size * (EPISODE_BYTES + longest * GIVEN_TOKEN_BYTES),
-        )
+        data = load_examples(run, settings, source, chat, ExampleColumns, partial(_encode, chat))
         tokens = _untrained_end_tokens(run, source, chat) if settings.lora_r else []
-        trainer = run.open_trainer(ModelSpec(source, chat, run.world, workload, longest, lora_tokens=tokens))
+        trainer = run.open_trainer(data.spec._replace(lora_tokens=tokens))
         if settings.dry_run:
-            first = next(iter(examples.rows))
-            marked = "\n\n".join(
-                _marked(episode, source.tokenizer) for episode in examples.episodes.read([first])
-            )
-            data = {"Examples": f"{len(examples.rows):,}, the longest of {longest:,} tokens"}
+            first = next(iter(data.batches.rows))
             title = f"The first example ({first.location}), with what is learned in [[ ]]"
-            return dry_run(trainer, schedule.total_steps, data, {title: marked})
-        eval_steps = (settings.eval_steps or schedule.total_steps) if held_out else None
-        job = SftJob(trainer, schedule, eval_steps, examples, held_out, settings.batch_size, settings.seed)
-        return train(run, job, callback)
+            shown = {title: marked(data.episodes.read(first)[0], chat)}
+            return dry_run(trainer, data.schedule.total_steps, {"Examples": str(data)}, shown)
+        return train(run, SftJob(trainer, data.schedule, data.eval_steps, data), callback)
+
+
+def _encode(chat: ChatFormat, example: Prompt, limit: int | None) -> Replies | None:
+    episodes = chat.episodes(example, limit)
+    return None if episodes is None else [episodes]
 
 
 def _untrained_end_tokens(run: Run, source: ModelSource, chat: ChatFormat) -> list[int]:
@@ -82,12 +58,3 @@ def _untrained_end_tokens(run: Run, source: ModelSource, chat: ChatFormat) -> li
         tokens = stored.get("lora_tokens", [])
     run.identity["lora_tokens"] = tokens
     return tokens
-
-
-def _marked(episode: Episode, tokenizer: PreTrainedTokenizerBase) -> str:
-    text = tokenizer.decode(episode.prompt_ids)
-    marked = zip(episode.completion_ids, episode.mask, strict=True)
-    for learned, pairs in groupby(marked, key=lambda pair: pair[1]):
-        stretch = tokenizer.decode([token for token, _ in pairs])
-        text += f"[[{stretch}]]" if learned else stretch
-    return text

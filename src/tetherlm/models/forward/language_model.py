@@ -21,6 +21,7 @@ from tetherlm.models.io.saving import AuxiliaryFiles
 from tetherlm.ops.autograd import take_rows
 from tetherlm.ops.episode import Episode
 from tetherlm.ops.head import head_logprobs, logprobs
+from tetherlm.ops.head_kl import Head, head_kl
 from tetherlm.ops.logits import LogitTransform
 from tetherlm.ops.tree import Branch, TokenTree, shared_tokens
 from tetherlm.ops.upload import upload
@@ -139,6 +140,25 @@ class LanguageModel:
             scores = logprobs(self.logits(rows, temperature), targets)
         return TokenScores(*(take_rows(values, which) for values in scores))
 
+    def exact_kl(
+        self,
+        reference: "LanguageModel",
+        episodes: Sequence[Episode],
+        temperature: float,
+        tile: int,
+        checkpointing: bool = False,
+    ) -> tuple[Tensor, Tensor]:
+        """As `score`, but in place of a log-prob, the KL to `reference` over the whole vocabulary there."""
+        with torch.no_grad():
+            theirs = reference.head_inputs(list(map(reference._without_padding_ids, episodes)))
+        rows, _, which = self.head_inputs(episodes, checkpointing)
+        # The models may share contexts in different ways. Any token of our row finds the reference's row.
+        tokens = torch.arange(len(which), device=self.device)
+        first = tokens.new_zeros(len(rows)).scatter_reduce_(0, which, tokens, "amin", include_self=False)
+        their_head = reference._head_for(theirs.rows[theirs.which[first]], temperature)
+        kls, entropies = head_kl(self._head_for(rows, temperature), their_head, tile)
+        return take_rows(kls, which), take_rows(entropies, which)
+
     def head_inputs(self, episodes: Sequence[Episode], checkpointing: bool = False) -> HeadInputs:
         """Runs the model up to its output layer. `logits` turns the rows into distributions."""
         targets = np.array([token for episode in episodes for token in episode.sampled_ids])
@@ -182,6 +202,21 @@ class LanguageModel:
                 input_ids=ids[None], position_ids=positions[None], use_cache=False
             )
         return outputs[0].squeeze(0)
+
+    def _head_for(self, rows: Tensor, temperature: float) -> Head:
+        if not self.route.fast:
+            return Head(rows, None, None, self.transform(temperature))
+        return Head(rows, full_weight(self.head), plain_layer(self.head).bias, self.transform(temperature))
+
+    def _without_padding_ids(self, episode: Episode) -> Episode:
+        """A model with a longer table can sample an id that is no token. This one reads it as its last."""
+        last = self.config.vocab_size - 1
+        if max(episode.prompt_ids + episode.completion_ids) <= last:
+            return episode
+        prompt, completion = (
+            [min(one, last) for one in ids] for ids in (episode.prompt_ids, episode.completion_ids)
+        )
+        return Episode(prompt, completion, episode.mask)
 
     def _stock_logits(self, episodes: Sequence[Episode], checkpointing: bool) -> Tensor:
         """Padding goes at the end, where no real token of a causal model can see it."""

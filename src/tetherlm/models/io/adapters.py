@@ -107,6 +107,16 @@ def _can_adapt(module: PreTrainedModel, name: str, layer: nn.Module) -> bool:
     return "router" not in type(layer).__name__.lower()
 
 
+def saved_names(module: nn.Module) -> dict[str, str]:
+    """For each weight that a `PeftModel` writes to its adapter's file: its name there, by its name here."""
+    from peft import get_peft_model_state_dict
+
+    markers = {name: torch.empty(0) for name in module.state_dict()}
+    saved = get_peft_model_state_dict(module, markers, module.active_adapter, save_embedding_layers=False)
+    key_of = {marker: key for key, marker in saved.items()}
+    return {name: key_of[marker] for name, marker in markers.items() if marker in key_of}
+
+
 def without_peft(module: PreTrainedModel) -> PreTrainedModel:
     """The transformers model inside, with its adapter's layers still in place."""
     if not hasattr(module, "get_base_model"):

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
 from functools import cached_property
@@ -37,7 +38,7 @@ class LoadOptions(NamedTuple):
     causal_class: bool = False
 
 
-class ModelLoader:
+class ModelLoader(ABC):
     """`repositories` are searched in turn for the tokenizer and such files. The last has the weights."""
 
     name: str
@@ -49,8 +50,8 @@ class ModelLoader:
     # Whether the embeddings differ from the base's, so that an adapter must hold them.
     is_resized = False
 
-    def load(self, options: LoadOptions) -> PreTrainedModel:
-        raise NotImplementedError
+    @abstractmethod
+    def load(self, options: LoadOptions) -> PreTrainedModel: ...
 
     @property
     def base_fingerprint(self) -> str | None:
@@ -165,7 +166,7 @@ class InMemory(ModelLoader):
 
     def load(self, options: LoadOptions) -> PreTrainedModel:
         if options.four_bit and not quantising.is_quantised(self.module):
-            raise InputError("load_in_4bit cannot change a loaded model. Pass its name or folder instead.")
+            raise InputError("A loaded model cannot be put into 4 bits. Pass its name or folder instead.")
         module = self.module if options.in_place else shallow_copy(self.module)
         # Hub kernels would be downloaded again at each change of mode, and need not have a backward pass.
         without_peft(module).use_kernels = False

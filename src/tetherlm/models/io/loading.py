@@ -2,16 +2,19 @@
 
 import logging
 import re
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from tetherlm.errors import InputError
-from tetherlm.models.io import quantising
-from tetherlm.models.io.adapters import Lora, add_lora, without_peft
+from tetherlm.models.io import quantising, stored_adapter
+from tetherlm.models.io.adapters import Lora, add_lora, saved_names, without_peft
 from tetherlm.models.io.architecture import precisions, text_modules
-from tetherlm.models.io.loaders import FromCheckpoint, LoadOptions
+from tetherlm.models.io.loaders import FromCheckpoint, LoadOptions, Pretrained
+from tetherlm.models.io.repository import Repository
 from tetherlm.models.io.source import ModelSource
 
 log = logging.getLogger(__name__)
@@ -30,8 +33,10 @@ class LoadedModel(NamedTuple):
     stored: dict[str, Tensor]
 
 
-def load_for_use(source: ModelSource, dtype: torch.dtype, device: torch.device) -> nn.Module:
-    module = source.load(dtype, device=device, in_place=False)
+def load_for_use(
+    source: ModelSource, dtype: torch.dtype, device: torch.device, four_bit: bool = False
+) -> nn.Module:
+    module = source.load(dtype, device=device, four_bit=four_bit, in_place=False)
     quantising.prepare_layers(module, dtype)
     return _to_device(module.requires_grad_(False), dtype, device)
 
@@ -76,6 +81,18 @@ def load_for_training(
     real = {name: weight.data for name, weight in module.named_parameters()}
     module = _to_device(module, dtype, options.device, outline)
     return LoadedModel(module, {name: real[name] for name in masters}, fingerprint, real)
+
+
+def read_weights(
+    folder: Path, like: nn.Module, trust_remote_code: bool, causal_class: bool
+) -> dict[str, Tensor]:
+    """What was saved of the model `like`, by its names. Of an adapter, the base is not loaded."""
+    if without_peft(like) is like:
+        loader = Pretrained(str(folder), trust_remote_code)
+        return dict(loader.load(LoadOptions(None, causal_class=causal_class)).named_parameters())
+    with Repository(str(folder)).explained():
+        saved = load_file(folder / stored_adapter.WEIGHTS)
+    return {name: saved[key] for name, key in saved_names(like).items() if key in saved}
 
 
 def _trained_weights(module: nn.Module, everywhere: bool) -> dict[str, nn.Parameter]:

@@ -1,7 +1,6 @@
 """Writing a model, or its adapter, for stock `from_pretrained`."""
 
 import json
-import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -20,8 +19,6 @@ from tetherlm.models.io.adapters import without_peft
 from tetherlm.models.io.architecture import precisions
 from tetherlm.models.io.repository import WEIGHTS, WEIGHTS_INDEX
 
-log = logging.getLogger(__name__)
-
 
 class AuxiliaryFiles(NamedTuple):
     """What a model's folder holds beside its weights and config. `copied` has files' contents by name."""
@@ -29,8 +26,8 @@ class AuxiliaryFiles(NamedTuple):
     tokenizer: PreTrainedTokenizerBase
     generation_config: GenerationConfig
     copied: Mapping[str, bytes]
-    # The starting model's, for the tensors that transformers does not load.
-    weight_files: Sequence[Path]
+    # The starting model's tensors that transformers does not load.
+    unused_tensors: Mapping[str, Tensor]
     adapter_holds_embeddings: bool
 
     def write(self, folder: Path) -> None:
@@ -69,8 +66,7 @@ def save_model(
         for weight, data in zip(weights.values(), in_use, strict=True):
             weight.data = data
     files.write(folder)
-    if patterns := stock._keys_to_ignore_on_load_unexpected:
-        _carry_unused(folder, files.weight_files, re.compile("|".join(patterns)))
+    _carry_unused(folder, files.unused_tensors)
 
 
 def save_tensors(
@@ -109,19 +105,25 @@ def _rounded(name: str, values: Tensor, dtype: torch.dtype) -> Tensor:
     return rounded
 
 
-def _carry_unused(folder: Path, sources: Sequence[Path], is_unused: re.Pattern[str]) -> None:
-    """Adds tensors that only other programs use, such as the layer for drafting tokens, as one more shard."""
+def unused_tensors(module: PreTrainedModel, sources: Sequence[Path]) -> dict[str, Tensor]:
+    """Those that only other programs use, such as the layer for drafting tokens.
+
+    They are mapped, so they take no memory, and last even if their files are deleted.
+    """
+    found: dict[str, Tensor] = {}
+    patterns = module._keys_to_ignore_on_load_unexpected
+    for source in sources if patterns else ():
+        with safe_open(source, "pt") as tensors:
+            wanted = (key for key in _keys(source) if re.search("|".join(patterns), key))
+            found |= {key: tensors.get_tensor(key) for key in wanted}
+    return found
+
+
+def _carry_unused(folder: Path, tensors: Mapping[str, Tensor]) -> None:
+    """Adds them as one more shard."""
     shards = sorted(folder.glob("model*.safetensors"))
     saved = {key for shard in shards for key in _keys(shard)}
-    unused: dict[str, Tensor] = {}
-    for source in sources:
-        try:
-            with safe_open(source, "pt") as tensors:
-                wanted = [key for key in _keys(source) if is_unused.search(key) and key not in saved]
-                unused |= {key: tensors.get_tensor(key) for key in wanted}
-        except FileNotFoundError:
-            log.warning("%s is gone, so its tensors that transformers does not use were not copied.", source)
-    if not unused:
+    if not (unused := {key: values for key, values in tensors.items() if key not in saved}):
         return
     save_file(unused, extra := folder / "unused", {"format": "pt"})
     weight_map: dict[str, str] = {}

@@ -16,7 +16,7 @@ from tetherlm.errors import InputError
 from tetherlm.models.io import architecture, quantising
 from tetherlm.models.io.loaders import FromCheckpoint, InMemory, LoadOptions, ModelLoader, Pretrained
 from tetherlm.models.io.repository import Repository
-from tetherlm.models.io.saving import AuxiliaryFiles
+from tetherlm.models.io.saving import AuxiliaryFiles, unused_tensors
 from tetherlm.models.io.stored_adapter import BASE_NOTE
 from tetherlm.settings import ChatOptions
 
@@ -37,6 +37,7 @@ class ModelSource:
         self.name, self.config, self._trust = loader.name, loader.config, trust_remote_code
         self.vocab_size: int = self.config.get_text_config().vocab_size
         self.limit = architecture.context_limit(self.config)
+        self._unused_tensors: dict[str, torch.Tensor] = {}
         self.is_adapter = loader.adapter_rank is not None
         if tokenizer is None and not loader.repositories:
             raise InputError("A loaded model needs its tokenizer: pass tokenizer=... as well.")
@@ -83,14 +84,16 @@ class ModelSource:
         if adapter:
             note = {"fingerprint": loader.base_fingerprint, "load_in_4bit": four_bit or loader.four_bit}
             copied[BASE_NOTE] = json.dumps(note, indent=2).encode()
-        start = loader.start if isinstance(loader, FromCheckpoint) else loader
-        has_plain_weights = isinstance(start, Pretrained) and not quantising.stored_method(self.config)
-        weight_files = start.repositories[-1].weight_files() if has_plain_weights and not adapter else []
-        return AuxiliaryFiles(self.tokenizer, generation, copied, weight_files, adapter and loader.is_resized)
+        unused = {} if adapter else self._unused_tensors
+        return AuxiliaryFiles(self.tokenizer, generation, copied, unused, adapter and loader.is_resized)
 
     def load(self, dtype: torch.dtype | None, **options: object) -> PreTrainedModel:
         """The model, with all dropout off. `options` are the other fields of `LoadOptions`."""
-        return self.loader.load(LoadOptions(dtype, **options)).eval()  # type: ignore[arg-type]
+        module = self.loader.load(LoadOptions(dtype, **options)).eval()  # type: ignore[arg-type]
+        start = self.loader.start if isinstance(self.loader, FromCheckpoint) else self.loader
+        if isinstance(start, Pretrained) and not quantising.stored_method(self.config):
+            self._unused_tensors = unused_tensors(module, start.repositories[-1].weight_files())
+        return module
 
     def skeleton(self) -> PreTrainedModel:
         """The model's shapes, with no memory behind them, and no adapter."""

@@ -17,7 +17,7 @@ from tetherlm.models.io.repository import Repository, is_missing_folder
 CONFIG = "adapter_config.json"
 # Ours, beside peft's files: what the base was when the adapter was trained.
 BASE_NOTE = "tetherlm-base.json"
-_WEIGHTS = "adapter_model.safetensors"
+WEIGHTS = "adapter_model.safetensors"
 _VOCABULARY_TABLE = re.compile(r"(embed_tokens|embed_in|wte|embeddings|lm_head)(\.base_layer)?\.weight$")
 
 
@@ -75,9 +75,9 @@ class StoredAdapter:
     @cached_property
     def _shapes(self) -> dict[str, list[int]]:
         # Without this file, peft would unpickle another.
-        if not (path := self.repository.file(_WEIGHTS)):
+        if not (path := self.repository.file(WEIGHTS)):
             raise InputError(
-                f"The adapter {self.repository.name!r} has no {_WEIGHTS}. Save it again with a current peft."
+                f"The adapter {self.repository.name!r} has no {WEIGHTS}. Save it again with a current peft."
             )
         with self.repository.explained(), safe_open(path, "pt") as weights:
             return {key: weights.get_slice(key).get_shape() for key in weights.keys()}  # noqa: SIM118

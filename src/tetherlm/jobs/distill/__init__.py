@@ -1,0 +1,1 @@
+"""`tetherlm distill`."""

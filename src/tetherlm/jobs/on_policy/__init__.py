@@ -1,0 +1,1 @@
+"""What `grpo` and `distill` share: both train on the samples of the model itself."""

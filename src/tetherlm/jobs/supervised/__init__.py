@@ -1,0 +1,1 @@
+"""What `sft` and `dpo` share: both train on given examples."""
