@@ -1,8 +1,8 @@
-"""The KL choices compared: exactly on small policies, and by reward against KL on a real model.
+"""The KL choices compared: exactly on small policies, and by reward against KL on a transformer.
 
     python -m benchmarks.kl [PART ...] [--text SHAKESPEARE] [--results FOLDER] [--plot FILE]
 
-Needs the dev extra. `ngram` and `lags` need --text, and `sentiment` and `precision` download small models.
+Needs the dev extra. `ngram`, `lags` and `transformer` need --text, and `precision` downloads a small model.
 With --results, each training run's figures are kept there, and a second call does not repeat the run.
 """
 
@@ -17,7 +17,7 @@ from statistics import fmean, stdev
 # TRL reports each trainer that is built to the Hub.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
-PARTS = ("gradients", "optimum", "ngram", "lags", "sentiment", "precision")
+PARTS = ("gradients", "optimum", "ngram", "lags", "transformer", "precision")
 SEEDS = (0, 1, 2)
 
 
@@ -65,20 +65,36 @@ def optimum(folder):
     print_table(["Trainer", "Distance from the optimum"], rows)
 
 
-def sentiment(folder, seeds):
-    from benchmarks.kl_sentiment import tune
+def transformer(folder, text):
+    """Three seeds of each. k3's best beta is chosen on a fourth seed, and on other prompts."""
+    from benchmarks.kl_transformer import BETA, K3_BETAS, TUNING_SEED, Task
 
-    runs = {"k1-reward": [], "k3-ratio-loss": []}
-    for seed in SEEDS[:seeds]:
-        for kl, results in runs.items():
-            results.append(kept(folder, f"sentiment-{kl}-{seed}", tune, kl, seed))
-    rows = [
-        [f"`{kl}`", str(points[0]["step"])]
-        + [over_seeds(point[name] for point in points) for name in ("reward", "kl", "objective")]
-        for kl, results in runs.items()
-        for points in zip(*results, strict=True)
+    task = Task(text, folder / "transformer")
+
+    def runs(kl, beta, seeds=SEEDS):
+        return [kept(folder, f"transformer-{kl}-{beta}-{seed}", task.tune, kl, beta, seed) for seed in seeds]
+
+    def with_error(values):
+        return f"{fmean(values):.3f} ± {stdev(values) / len(values) ** 0.5:.3f}"
+
+    start = [
+        kept(folder, f"transformer-start-{one}", task.measure, task.model, task.held_out, one)
+        for one in SEEDS
     ]
-    print_table(["`kl`", "Step", "Reward", "KL, nats", "Reward - beta * KL"], rows)
+    results = {("The start", ""): start}
+    results |= {(f"`{kl}`", str(BETA)): runs(kl, BETA) for kl in ("k1-reward", "k3-ratio-loss")}
+    tried = {beta: runs("k3-ratio-loss", beta, [TUNING_SEED])[0]["objective"] for beta in K3_BETAS}
+    best = max(tried, key=tried.get)
+    results["`k3-ratio-loss`, beta tuned", str(best)] = runs("k3-ratio-loss", best)
+    print(f"Held-out loss after pretraining: {task.held_out_loss:.3f}. k3's objective by beta: {tried}\n")
+    rows = []
+    for names, some in results.items():
+        figures = (with_error([run[key] for run in some]) for key in ("reward", "kl", "objective"))
+        fifths = zip(*(run.get("fifths", []) for run in some), strict=True)
+        rows.append([*names, *figures, ", ".join(f"{fmean(one):.3f}" for one in fifths)])
+    print_table(
+        ["`kl`", "Its beta", "Reward", "KL, nats", f"Reward - {BETA} * KL", "In training, by fifths"], rows
+    )
 
 
 def ngram(folder, text):
@@ -190,16 +206,15 @@ def plot(panels, file):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)}; by default, all")
-    parser.add_argument("--text", type=Path, help="tinyshakespeare, for ngram and lags")
+    parser.add_argument("--text", type=Path, help="tinyshakespeare, for ngram, lags and transformer")
     parser.add_argument("--results", type=Path, metavar="FOLDER")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="for ngram's plot")
-    parser.add_argument("--sentiment-seeds", type=int, choices=(1, 2, 3), default=1)
     options = parser.parse_args()
     parts = set(options.parts or PARTS)
     if not parts <= set(PARTS):
         parser.error(f"the parts are {', '.join(PARTS)}")
-    if parts & {"ngram", "lags"} and not options.text:
-        parser.error("the parts ngram and lags need --text")
+    if parts & {"ngram", "lags", "transformer"} and not options.text:
+        parser.error("the parts ngram, lags and transformer need --text")
     logging.getLogger("tetherlm").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory() as temporary:
         folder = options.results or Path(temporary)
@@ -213,8 +228,8 @@ def main():
                 plot(panels, options.plot)
         if "lags" in parts:
             lags(folder, options.text)
-        if "sentiment" in parts:
-            sentiment(folder, options.sentiment_seeds)
+        if "transformer" in parts:
+            transformer(folder, options.text)
         if "precision" in parts:
             precision(folder)
 

@@ -13,7 +13,7 @@ from itertools import islice
 from pathlib import Path
 
 from benchmarks.grpo_step import in_fresh_process
-from benchmarks.step_trainers import peak_bytes
+from benchmarks.step_trainers import QUIET_TRL, peak_bytes, train_with_callback
 from benchmarks.step_workloads import REAL_MODEL
 
 BATCH = 8
@@ -47,14 +47,9 @@ def in_tetherlm(rows):
 def in_trl(rows, micro_batch, options):
     import torch
     from datasets import Dataset
-    from transformers import PrinterCallback, TrainerCallback
     from trl import SFTConfig, SFTTrainer
 
     ends = []
-
-    class Clock(TrainerCallback):
-        def on_step_end(self, *_, **__):
-            ends.append((time.perf_counter(), peak_bytes("cpu")))
 
     # This model's template has no generation markers, so TRL is told where the reply starts.
     pairs = [{"prompt": row["messages"][:-1], "completion": row["messages"][-1:]} for row in rows]
@@ -68,15 +63,11 @@ def in_trl(rows, micro_batch, options):
             bf16=False,
             activation_checkpointing=False,
             model_init_kwargs={"dtype": torch.float32},
-            save_strategy="no",
-            logging_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
+            **QUIET_TRL,
             **options,
         )
-        trainer = SFTTrainer(REAL_MODEL, config, train_dataset=Dataset.from_list(pairs), callbacks=[Clock()])
-        trainer.remove_callback(PrinterCallback)
-        trainer.train()
+        trainer = SFTTrainer(REAL_MODEL, config, train_dataset=Dataset.from_list(pairs))
+        train_with_callback(trainer, lambda: ends.append((time.perf_counter(), peak_bytes("cpu"))))
     return ends
 
 

@@ -21,8 +21,7 @@ from tests.tuning import tune
 from tetherlm.memory import gauges
 from tetherlm.ops import linear
 
-# The share of the kills that each gets.
-KILLED = {"reuse": 0.15, "stale": 0.15, "lora": 0.15, "agent": 0.15, "sft": 0.1, "ngram": 0.15, "llama": 0.15}
+KILLED = ("reuse", "stale", "lora", "agent", "own-agent", "sft", "dpo", "distill", "ngram", "llama")
 WATCHED = ("grpo", "ngram")
 MOST_GROWTH_MIB = 10
 # 16M weights, which is enough for the libraries' caches of shapes to show.
@@ -116,8 +115,8 @@ def main():
         save_tiny(inputs / "ragged-model", **RAGGED_MODEL)
         ways = {False, linear._HAS_ONEDNN and not linear._PREFERS_ONEDNN} if arguments.ragged else ()
         watching += [start(watch_ragged_prompts, inputs, arguments.ragged, onednn) for onednn in ways]
-        for scenario, share in KILLED.items() if arguments.kills else ():
-            survive_kills(inputs, scenario, max(1, round(share * arguments.kills)), chance)
+        for scenario in KILLED if arguments.kills else ():
+            survive_kills(inputs, scenario, max(1, arguments.kills // len(KILLED)), chance)
         statuses = [status_of(process, None) for process in watching]
     return any(statuses)
 

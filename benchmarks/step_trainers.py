@@ -12,6 +12,8 @@ import torch
 from benchmarks.step_workloads import BETA, Workload, make_prompts, make_tokenizer, reward_of
 from benchmarks.turns import end_turn
 
+QUIET_TRL = {"save_strategy": "no", "logging_strategy": "no", "report_to": "none", "disable_tqdm": True}
+
 
 def measure(workload: Workload, trainer, *arguments) -> dict:
     logging.getLogger("tetherlm").setLevel(logging.ERROR)
@@ -174,6 +176,18 @@ def _prompt_ids(workload: Workload, steps: int) -> list[list[int]]:
     return tokenizer(prompts)["input_ids"]
 
 
+def train_with_callback(trainer, after_step) -> None:
+    from transformers import PrinterCallback, TrainerCallback
+
+    class Watcher(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            after_step()
+
+    trainer.remove_callback(PrinterCallback)
+    trainer.add_callback(Watcher())
+    trainer.train()
+
+
 def timed_trl_steps(
     folder: Path, reward, prompts: list[dict], settings: dict, **arguments
 ) -> list[dict[str, float]]:
@@ -204,10 +218,9 @@ def timed_trl_steps(
             rows[-1] |= {"seconds": now() - rows[-1]["started"], "ended": now()}
             end_turn()
 
-    quiet = {"save_strategy": "no", "logging_strategy": "no", "report_to": "none", "disable_tqdm": True}
     if not hasattr(GRPOConfig, "activation_checkpointing"):  # vLLM may hold transformers at an older release.
         settings = {name.replace("activation_", "gradient_"): value for name, value in settings.items()}
-    config = GRPOConfig(str(folder / "trl"), beta=BETA, **quiet | settings)
+    config = GRPOConfig(str(folder / "trl"), beta=BETA, **QUIET_TRL | settings)
     trainer = Timed(
         str(folder / "model"), reward, config, Dataset.from_list(prompts), callbacks=[Clock()], **arguments
     )
