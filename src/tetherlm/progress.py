@@ -19,6 +19,7 @@ _SECONDS_BETWEEN_LINES = 5
 _SECONDS_BETWEEN_FRAMES = 0.1
 # After so long without news, a log or a bar says what the job is doing.
 _SILENT_SECONDS = {"log": 20.0, "bar": 2.0}
+_activity = ""
 
 # A user's function, which is called with each step's metrics.
 Callback = Callable[[dict[str, Any]], object]
@@ -34,12 +35,11 @@ def no_progress(stage: str, done: int = 0, total: int | None = None, note: str =
 
 def note_activity(activity: str) -> None:
     """Says what is being done within a step. It is shown only if the step takes long."""
-    _Display.activity = activity
+    global _activity
+    _activity = activity
 
 
 class _Display(logging.Handler):
-    activity = ""
-
     def __init__(self) -> None:
         super().__init__()
         self._console = Console(
@@ -66,7 +66,8 @@ class _Display(logging.Handler):
         now, is_new = time.monotonic(), stage != self._stage
         if not done or stage not in self._starts:
             self._starts[stage] = now, done
-        self._stage, self._called_at, _Display.activity = stage, now, ""
+        self._stage, self._called_at = stage, now
+        note_activity("")
         self._text = text = "  ".join(
             filter(None, [_count(done, total), note, self._time_left(stage, done, total)])
         )
@@ -104,7 +105,7 @@ class _Display(logging.Handler):
             if not self._stage or now - self._shown_at < longest:
                 continue
             self._shown_at = now
-            news = ": ".join(filter(None, [f"{now - self._called_at:,.0f} s since then", self.activity]))
+            news = ": ".join(filter(None, [f"{now - self._called_at:,.0f} s since then", _activity]))
             if self._bar is None:
                 self._console.print(f"{self._stage} {self._text}".rstrip(), f"({news})")
                 continue

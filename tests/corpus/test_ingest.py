@@ -96,6 +96,9 @@ def test_each_records_text_is_a_document(kind, tmp_path):
 def test_other_json_is_text_and_a_record_without_its_text_is_refused(tmp_path):
     (tmp_path / "package.json").write_text('{"name": "x", "version": 1}')
     assert text_of(spool_text(tmp_path / "package.json")) == '{"name": "x", "version": 1}'
+    code = write_jsonl(tmp_path / "code.jsonl", [{"id": 1, "content": "one"}] * 2)
+    with pytest.raises(InputError, match="no column 'text', only 'id', 'content'"):
+        spool_text([tmp_path / "package.json", code])
     with pytest.raises(InputError, match="line 2: column 'text' holds no text"):
         spool_text(write_jsonl(tmp_path / "rows.jsonl", [{"text": "one"}, {"body": "two"}]))
 

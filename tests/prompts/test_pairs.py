@@ -49,6 +49,7 @@ def read(rows, **options):
             },
             [SYSTEM, ASKS],
         ),
+        ({"prompt": [ASKS], "chosen": [SYSTEM, ASKS, GOOD], "rejected": [SYSTEM, ASKS, BAD]}, [SYSTEM, ASKS]),
         (SHAREGPT, [ASKS]),
     ],
 )
@@ -83,16 +84,26 @@ def test_a_tables_cells_may_hold_messages(write, tmp_path):
     assert read(tmp_path / "pairs.csv") == [([ASKS], [GOOD], [BAD])]
 
 
+def test_a_prompt_under_an_unusual_name_is_pointed_out(caplog):
+    read([{"story": "What is the capital of France?", "chosen": "It is Paris", "rejected": "It is Rome"}])
+    assert "will not see column 'story'" in caplog.text
+
+
+def test_a_table_of_implicit_pairs_is_known_by_its_header(tmp_path):
+    (tmp_path / "pairs.csv").write_text("chosen, rejected\nIt is blue, It is red\n")
+    assert [prompt for prompt, *_ in read(tmp_path / "pairs.csv")] == ["It is"]
+
+
 def test_a_reply_that_is_other_json_stays_text():
-    assert read([{"prompt": "Hi?", "chosen": '{"value": 1}', "rejected": '{"value": }'}]) == [
-        ("Hi?", '{"value": 1}', '{"value": }')
+    assert read([{"prompt": "Hi?", "chosen": '[{"value": 1}]', "rejected": '{"value": }'}]) == [
+        ("Hi?", '[{"value": 1}]', '{"value": }')
     ]
 
 
 def test_equal_sides_are_left_out_counted_and_named(caplog):
     equal = {"prompt": "Hi?", "chosen": "Good.", "rejected": [GOOD | {"id": 2}]}
     assert len(read([equal | {"rejected": "Bad."}, *[equal] * 11])) == 1
-    assert "Left out 11 of 12 rows, whose chosen and rejected sides are equal" in caplog.text
+    assert "Left out 11 of 12 rows, whose two sides are equal, or one of them blank" in caplog.text
     assert "list[1];" in caplog.text and "list[10] and others" in caplog.text
 
 
@@ -101,7 +112,8 @@ def test_equal_sides_are_left_out_counted_and_named(caplog):
     [
         ({"prompt": "Hi?", "completion": "Good."}, "needs a column 'rejected'.*--rejected-column"),
         ({"prompt": "Hi?", "chosen": "Good.", "rejected": None}, "'rejected' holds no reply"),
-        ({"prompt": "Hi?", "chosen": " ", "rejected": "Bad."}, "'chosen' holds no reply"),
+        ({"prompt": "Hi?", "chosen": " ", "rejected": "Bad."}, "only rows .* one of them blank"),
+        ({"prompt": [ASKS_AGAIN], "chosen": [ASKS, GOOD], "rejected": [ASKS, BAD]}, "not this row's prompt"),
         ({"prompt": "", "chosen": "It is", "rejected": "It was"}, "the prompt is empty"),
         ({"story": "Hi?", "chosen": "Good.", "rejected": "Bad."}, "no prompt column.*--prompt-column"),
         ({"chosen": [GOOD], "rejected": [BAD]}, "no prompt column"),
@@ -110,7 +122,7 @@ def test_equal_sides_are_left_out_counted_and_named(caplog):
             {"chosen": [ASKS, GOOD, ASKS, GOOD], "rejected": [ASKS, GOOD, ASKS_AGAIN, BAD]},
             "different prompts",
         ),
-        ({"prompt": "Hi?", "chosen": "Good.", "rejected": "Good."}, "only rows whose .* are equal"),
+        ({"prompt": "Hi?", "chosen": "Good.", "rejected": "Good.\n"}, "only rows whose .* are equal"),
     ],
 )
 def test_rows_that_are_no_pair_are_refused(row, message):

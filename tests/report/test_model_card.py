@@ -44,6 +44,11 @@ def test_a_merged_model_keeps_the_training_and_results_of_its_adapter(
     assert not hasattr(loaded_as_its_card_says(merged, None, monkeypatch), "peft_config")
 
 
+def test_a_merged_checkpoint_says_how_far_its_run_had_come(unbroken, tmp_path):
+    merged = tetherlm.merge(max((unbroken("sft") / "checkpoints").iterdir()), tmp_path)
+    assert "It took 8 steps of `tetherlm sft`" in (merged / "README.md").read_text()
+
+
 def test_a_card_follows_the_model_until_the_user_edits_it(tiny_folder, tmp_path):
     card = tmp_path / "README.md"
     with tetherlm.Trainer(tiny_folder, lora_r=2, device="cpu") as trainer:
@@ -69,6 +74,7 @@ def test_a_card_holds_no_folder_row_prompt_or_address(inputs, tmp_path):
     settings = {
         "prompts": ["hidden text", "a/b"],
         "corpus": "postgresql://me@hidden/db#books",
+        "teacher": "/home/hidden/model",
         "agent_command": "/hidden/agent --flag",
         "reward": ["classifier:/hidden/judge:GOOD"],
     }

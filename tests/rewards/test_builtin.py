@@ -199,3 +199,15 @@ def test_finished():
 def test_length():
     scores = reward_set("length", max_completion_length=15)(batch("", "abc", "a" * 15))
     assert scores.total == pytest.approx([0, -0.5, -1])
+
+
+@pytest.mark.parametrize(
+    ("answer", "right", "wrong"),
+    [
+        ("5 million", "It is 5,000,000.", "It is 5."),
+        ("2500000", r"\boxed{2.5 \text{ million}}", "2.5 billion"),
+        ("5", "So 5 million people.", "5,000,000"),
+    ],
+)
+def test_number_reads_words_of_scale(answer, right, wrong):
+    assert reward_set("number")(batch(right, wrong, answer=answer)).total == [1, 0]

@@ -30,6 +30,9 @@ def test_the_error_cites_the_users_line(call, folder, tmp_path):
 LEAKS = [
     "GET https://host/v1?api_key={}&q=1 failed",
     "https://host/a?q=1&key={}",
+    "x-api-key: {}",
+    "Client(token='{}')",
+    "api_key = '{}'",
     "https://host/a?X-Amz-Signature={} expired",
     "{{'Authorization': 'Bearer {}'}}",
     "Illegal header value b'Bearer {}'",
@@ -62,6 +65,19 @@ def test_ordinary_errors_are_left_alone(text, monkeypatch):
     monkeypatch.setenv("PWD", "/data/tokenizer")
     monkeypatch.setenv("SOME_API_KEY", "token")
     assert mask_secrets(text) == text
+
+
+def test_a_key_is_masked_in_what_a_reward_returns_or_logs():
+    key = "sk-proj-" + "a1" * 20
+
+    def logging(completions, log_extra):
+        log_extra("error", [ValueError(f"https://ghp_{'b2' * 18}@example.com {key}")])
+        return [1]
+
+    assert reward_set(logging)(batch("a")).extras == {"error": ["https://***@example.com ***"]}
+    for returned in ({"error": key}, [{"error": key}]):
+        with pytest.raises(RewardError, match=r"returned \{'error': '\*\*\*'\}"):
+            reward_set(lambda completions, returned=returned: returned)(batch("a"))
 
 
 @pytest.mark.parametrize("name", ["OPENAI_API_KEY", "HF_TOKEN", "PGPASSWORD", "AWS_SECRET_ACCESS_KEY"])

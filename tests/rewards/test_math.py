@@ -44,6 +44,7 @@ def maths():
         ("2e - 1", r"\boxed{2e-1}", "0.2"),
         (r"\frac{2e+1}{2}", r"\boxed{e + \frac12}", "10"),
         ("2", r"\boxed{2 \text{ cm}}", r"\boxed{2ab}"),
+        ("250", r"\boxed{250kg}", r"\boxed{250t}"),
         ("2ab", r"\boxed{2ba}", r"\boxed{2}"),
         ("3t", r"So it is $3t$.", r"\boxed{3}"),
         ("5 m", r"\boxed{5}", r"\boxed{5c}"),

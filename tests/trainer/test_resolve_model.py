@@ -123,12 +123,3 @@ def test_a_checkpoint_that_would_lose_a_loaded_models_new_rows_only_resumes(tiny
     tune(model, tmp_path, tokenizer=AutoTokenizer.from_pretrained(tiny_folder), max_steps=1, lora_r=2)
     with pytest.raises(InputError, match="can only resume"):
         tetherlm.generate(tmp_path / "checkpoints" / "step-00000001", "a")
-
-
-def test_the_best_model_is_chosen_anew_after_a_reward_is_repaired(tiny_folder, tmp_path):
-    options = {"eval_prompts": PROMPTS[:1], "eval_steps": 1, "allow_changed_reward": True}
-    tune(tiny_folder, tmp_path, reward=lambda completions: [100] * len(completions), max_steps=1, **options)
-    repaired = tune(
-        tiny_folder, tmp_path, reward=lambda completions: [1] * len(completions), max_steps=2, **options
-    )
-    assert repaired.best["step"] == 2

@@ -80,6 +80,8 @@ def test_a_repaired_reward_scores_it_again_even_over_a_second_stop(inputs, tmp_p
     result = train(inputs, "lora", run, **options)
     assert (result.best["step"], result.best["sampled"]["reward"]) == (0, 0.5)
     assert [row["sampled"]["reward"] for row in logged(run, "evals")] == [9, 0.5, 0.5]
+    page = result.report.read_text()
+    assert "The reward or tools changed by step 4" in page and "reward fell" not in page
 
 
 def test_overwriting_the_folder_that_a_loaded_adapter_came_from_is_refused(inputs, tmp_path):

@@ -182,6 +182,11 @@ class ChatFormat:
         """
         prompt, answer = self.prompt_of(example), example.columns["answer"]
         is_text = isinstance(example.prompt, str) and (raw or answer is None)
+        if raw and (self._options.system_prompt or self._options.chat == "on"):
+            raise InputError(
+                f"{example.location}: the prompt is only the start of a text, so no chat template or system "
+                "prompt can be added to it. Give it a column of its own, or drop --chat and --system-prompt."
+            )
         if is_text and (prompt.earlier or prompt.tools):
             raise InputError(
                 f"{example.location}: the text is learned as it is, so a system, history or tools column "

@@ -4,15 +4,19 @@ import io
 import re
 import sys
 from collections import Counter
-from contextlib import redirect_stderr
+from contextlib import redirect_stderr, suppress
 from dataclasses import asdict, field, make_dataclass
+from functools import partial
 from typing import Annotated, Any, TypeVar
 
 import tyro
 
 from tetherlm.cli.usage import flag_type, refuse_missing
 from tetherlm.errors import InputError
+from tetherlm.files import expand_home
+from tetherlm.readers.addresses import redact
 from tetherlm.readers.config import read_toml
+from tetherlm.runs import record
 from tetherlm.settings import GrpoSettings, Settings, flag
 from tetherlm.text import visible
 
@@ -42,24 +46,15 @@ def parse_flags(kind: type[S], command: str, arguments: list[str], offers_json: 
     ]
     known = {prefix + name for name, _, _ in fields for prefix in ("", "no_")}
     kind.refuse_unknown(dict.fromkeys(name for name in named if name not in known))
-    complaints = io.StringIO()
-    try:
-        with redirect_stderr(complaints):  # tyro quotes a bad value as it is, escapes and all.
-            parsed = asdict(tyro.cli(shape, prog=f"tetherlm {command}", args=arguments))
-    finally:
-        sys.stderr.write(visible(complaints.getvalue()))
+    parsed = _parsed_by_tyro(shape, command, arguments)
     as_json, config = parsed.pop("json", False), parsed.pop("config")
     # A flag that repeats the default must still win over the file.
     typed = Counter(named)
     for name, value in parsed.items():
         if isinstance(value, list) and typed[name] > 1:
             raise InputError(f"{flag(name)} is given twice. Give it once, with all its values after it.")
-    for name in filter(parsed.get, ("prompt_template", "prompt")):
-        parsed[name] = _with_line_breaks(parsed[name])
     for name in filter(parsed.get, ("prompts", "eval_prompts", "examples", "eval_examples")):
         parsed[name] = parsed[name][0] if len(parsed[name]) == 1 else list(map(_FileName, parsed[name]))
-    if parsed.get("stop_strings"):
-        parsed["stop_strings"] = [_with_line_breaks(one) for one in parsed["stop_strings"]]
     given = {
         name: value
         for name, value in parsed.items()
@@ -67,12 +62,39 @@ def parse_flags(kind: type[S], command: str, arguments: list[str], offers_json: 
     }
     values = (_read_config(kind, config) if config else {}) | given
     refuse_missing(kind, command, values)
+    latex = "[a-z]" if _resumes_a_run_of_0_1(values) else _LATEX_AFTER_N
+    for name in given.keys() & {"prompt_template", "prompt"}:
+        values[name] = _with_line_breaks(given[name], latex)
+    if "stop_strings" in given:
+        values["stop_strings"] = [_with_line_breaks(one, latex) for one in given["stop_strings"]]
     return kind.parse(values), as_json
 
 
-def _with_line_breaks(typed: str) -> str:
+def _parsed_by_tyro(shape: type, command: str, arguments: list[str]) -> dict[str, Any]:
+    """tyro quotes a bad argument as it is, so passwords and escapes are taken out of its complaint."""
+    parse, complaint = partial(tyro.cli, shape, prog=f"tetherlm {command}"), io.StringIO()
+    try:
+        with redirect_stderr(io.StringIO()):
+            return asdict(parse(args=arguments))
+    except SystemExit:
+        # It wraps long lines, so a password could not be found in them afterwards.
+        with redirect_stderr(complaint), suppress(SystemExit):
+            parse(args=list(map(redact, arguments)))
+        sys.stderr.write(visible(complaint.getvalue()))
+        raise
+
+
+def _with_line_breaks(typed: str, latex: str) -> str:
     r"""A shell passes \n on as two characters. They stay if they begin a LaTeX command, such as \neq."""
-    return typed if "\n" in typed else re.sub(rf"\\n(?!{_LATEX_AFTER_N})", "\n", typed)
+    return typed if "\n" in typed else re.sub(rf"\\n(?!{latex})", "\n", typed)
+
+
+def _resumes_a_run_of_0_1(values: dict[str, Any]) -> bool:
+    """That release took \\n before any small letter for LaTeX, and its runs keep the settings they had."""
+    with suppress(InputError, OSError, KeyError, TypeError):  # The job itself says what is wrong there.
+        stored = record.read(expand_home(values["output_dir"])) or {}
+        return stored["identity"]["old_rows"] and not values.get("overwrite")
+    return False
 
 
 def _read_config(kind: type[Settings], path: str) -> dict[str, Any]:

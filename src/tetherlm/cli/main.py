@@ -15,6 +15,7 @@ from tetherlm.cli.flags import parse_flags
 from tetherlm.cli.usage import help_text
 from tetherlm.corpus.corpus import open_corpus
 from tetherlm.errors import InputError, RunError, TetherError
+from tetherlm.readers.addresses import redact
 from tetherlm.report import summaries, write_report
 from tetherlm.runs import strict_json
 from tetherlm.text import show, visible
@@ -93,7 +94,7 @@ def _run(arguments: list[str]) -> None:
     if name not in COMMANDS:
         close = difflib.get_close_matches(name, COMMANDS, n=1, cutoff=0.5)
         fix = f"Did you mean {close[0]!r}?" if close else f"The commands are {', '.join(COMMANDS)}."
-        raise InputError(f"There is no command {name!r}. {fix}")
+        raise InputError(f"There is no command {redact(name)!r}. {fix}")
     command = COMMANDS[name]
     offers_json = command.run_for_json is not None
     if "--help" in flags or "-h" in flags:

@@ -13,6 +13,7 @@ from tetherlm.errors import InputError
 from tetherlm.readers import InputFile, expand_paths, open_input
 from tetherlm.readers.names import ANY_PROMPT_NAME, fold
 from tetherlm.readers.records import Record, refuse_surrogates
+from tetherlm.text import listed
 
 Files = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 OnProgress = Callable[[int, int | None], None]  # Bytes done, and their total if it is known.
@@ -43,22 +44,24 @@ class FileSource:
         return self._first.holds_records
 
     def texts(self, refuse_records: bool) -> Iterator[Iterator[str]]:
-        for number, opened in enumerate(self._inputs()):
+        for opened in self._inputs():
             if refuse_records and opened.holds_records:
                 raise InputError(
                     f"{opened.name} holds records, and this corpus is text. Ingest it into another store, "
                     "or set tokenizer to read it as text."
                 )
-            names = opened.column_names() if opened.holds_records and not self._reads_raw else set()
+            first = opened.first_records(2) if opened.holds_records and not self._reads_raw else []
+            names = {fold(name) for record in first for name in record}
             if "text" in names:
                 records = self._with_progress(opened, opened.records())
                 yield from (_chunks(_text_of(*located)) for located in records)
-            elif number == 0 and not ANY_PROMPT_NAME.isdisjoint(names):
+            elif len(first) > 1 or not ANY_PROMPT_NAME.isdisjoint(names):
                 raise InputError(
-                    f"{opened.name} holds records with no column 'text', so they are not documents. To learn "
-                    "chats or answers, use `tetherlm sft`. Otherwise call the documents' column 'text'."
+                    f"{opened.name} holds records with no column 'text', only {listed(list(first[0]))}. Call "
+                    "the documents' column 'text', or leave the file out. To learn chats or answers, use "
+                    "`tetherlm sft`."
                 )
-            else:
+            else:  # A lone object, such as a config among source files, is no data set.
                 yield self._with_progress(opened, opened.text())
 
     def records(self, refuse_text: bool) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -12,7 +12,7 @@ from tetherlm.models.io.loaders import FromCheckpoint
 from tetherlm.models.io.saving import save_model
 from tetherlm.models.io.source import ModelSource
 from tetherlm.report.model_card import merged_sections, model_card
-from tetherlm.runs import model_folders
+from tetherlm.runs import checkpoints, model_folders
 from tetherlm.settings import MergeSettings
 from tetherlm.trainer.resolve_model import located
 from tetherlm.trainer.saving import described_model
@@ -35,7 +35,8 @@ def merge(settings: MergeSettings) -> Path:
     plain = module.merge_and_unload() if source.is_adapter else module
     dtype = getattr(torch, settings.save_dtype)
     write = partial(save_model, module=plain, files=source.files_to_save(), dtype=dtype, masters={})
-    training = merged_sections(model_folders.read_card(Path(source.name)))
+    stored = Path(source.name, checkpoints.SIDE_FILES if isinstance(source.loader, FromCheckpoint) else "")
+    training = merged_sections(model_folders.read_card(stored))
     card = model_card(described_model(source, is_adapter=False), training)
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)

@@ -10,9 +10,9 @@ from tetherlm.prompts.lookup import MISSING, Column, Sample, as_text, dotted, na
 from tetherlm.prompts.template import PromptTemplate, names_in
 from tetherlm.prompts.unseen import Row, unseen_text
 from tetherlm.readers.messages import Message, messages_in_text, read_messages, truth_of
-from tetherlm.readers.names import ANSWER_NAMES, PROMPT_NAMES, REPLY_NAMES, fold
+from tetherlm.readers.names import ANSWER_NAMES, CHOSEN_NAMES, PROMPT_NAMES, REPLY_NAMES, fold
 from tetherlm.readers.records import Record
-from tetherlm.settings import ColumnOptions, flag
+from tetherlm.settings import ColumnOptions, PairColumnOptions, flag
 from tetherlm.text import excerpt, listed, shorten
 
 logger = logging.getLogger(__name__)
@@ -23,6 +23,8 @@ _ALPACA_INPUTS = ("input", "context")
 def named_columns(options: ColumnOptions) -> list[str]:
     """The columns that the settings name."""
     names = [options.prompt_column, options.answer_column, *names_in(options.prompt_template or "")]
+    if isinstance(options, PairColumnOptions):
+        names += [options.rejected_column, *CHOSEN_NAMES]
     return [dotted(name) for name in names if name]
 
 
@@ -69,7 +71,8 @@ class Columns:
         """Only in a batch that is the first to fill some column, since looking is slow."""
         filled = {name for _, record in located for name, value in record.items() if value}
         # An environment is given every column, and decides what the model sees.
-        if not (filled <= self._filled or self._template or self._may_be_empty):
+        for_environment = self._may_be_empty and not self.learns_answer
+        if not (filled <= self._filled or self._template or for_environment):
             self._filled |= filled
             self._warn_of_unseen_text(located)
 

@@ -20,7 +20,7 @@ class PairColumns(Columns):
 
     answer_names = (CHOSEN_NAMES,)
     noun, learns_answer = "pairs", True
-    left_out = "whose chosen and rejected sides are equal"
+    left_out = "whose two sides are equal, or one of them blank"
 
     def __init__(self, located: Sequence[tuple[str, Record]], options: PairColumnOptions, _: bool) -> None:
         sample = Sample(located)
@@ -39,8 +39,11 @@ class PairColumns(Columns):
         return f"column {' is preferred to '.join(map(shown, self._sides))}; the prompt is {prompt}"
 
     def leaves_out(self, location: str, record: Record) -> bool:
-        chosen, rejected = (_as_reply(_read_side(column, location, record)) for column in self._sides)
-        return chosen == rejected
+        sides = [_read_side(column, location, record) for column in self._sides]
+        chosen, rejected = (
+            [one | {"content": one["content"].strip()} for one in _as_reply(side)] for side in sides
+        )
+        return chosen == rejected or any(isinstance(side, str) and not side.strip() for side in sides)
 
     def split(self, location: str, record: Record) -> tuple[Side, Record]:
         prompt, columns = super().split(location, record)
@@ -87,11 +90,11 @@ def _read_side(column: Column, location: str, record: Record) -> Side:
     if isinstance(value, str):
         turns = messages_in_text(value, location)
         with suppress(InputError):  # A table's cell may hold one message, as in ShareGPT's layout.
-            turns = turns or list(filter(role_of, messages_in_text(f"[{value}]", location) or ()))
-        value = turns or value
+            turns = turns or messages_in_text(f"[{value}]", location)
+        value = turns if any(map(role_of, turns or ())) else value
     if value and isinstance(value, dict | list):
         return read_messages([value] if isinstance(value, dict) else value, location, with_weights=True)
-    if type(value) in (str, int, float) and str(value).strip():
+    if type(value) in (str, int, float):
         return str(value)
     raise InputError(f"{location}: column {shown(column)} holds no reply. Fill it in, or remove the row.")
 
@@ -106,6 +109,17 @@ def _split_texts(chosen: str, rejected: str) -> tuple[str, str, str]:
     return prompt, chosen[len(prompt) :], rejected[len(prompt) :]
 
 
+def _whole(asked: list[Message], side: list[Message], location: str) -> list[Message]:
+    if all(turn in side for turn in asked):
+        return side
+    if asked[-1]["role"] == "user" and side[0]["role"] != "assistant":
+        raise InputError(
+            f"{location}: a side holds a whole conversation, but not this row's prompt. Drop the prompt's "
+            "column or template, or keep only the reply in each side."
+        )
+    return asked + side
+
+
 def _split_turns(
     prompt: Side, chosen: list[Message], rejected: list[Message], location: str
 ) -> tuple[Side, list[Message], list[Message]]:
@@ -113,7 +127,7 @@ def _split_turns(
     if prompt and chosen[0]["role"] == rejected[0]["role"] == "assistant":
         return prompt, chosen, rejected
     asked = as_list(prompt) if prompt else []
-    chosen, rejected = (side if side[: len(asked)] == asked else asked + side for side in (chosen, rejected))
+    chosen, rejected = (_whole(asked, side, location) for side in (chosen, rejected))
     starts = [
         place
         for place, turns in enumerate(zip(chosen, rejected, strict=False))

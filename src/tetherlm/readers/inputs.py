@@ -8,7 +8,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
@@ -18,7 +18,7 @@ from tetherlm.readers.json_records import json_records, looks_like_json, looks_l
 from tetherlm.readers.names import ANY_PROMPT_NAME, fold
 from tetherlm.readers.parquet import looks_like_parquet, parquet_records
 from tetherlm.readers.paths import STANDARD_INPUT, open_file
-from tetherlm.readers.records import LocatedRecords
+from tetherlm.readers.records import LocatedRecords, Record
 from tetherlm.readers.streams import FileStream, split_lines
 from tetherlm.readers.table_layout import TableLayout, find_table
 from tetherlm.readers.tables import table_records
@@ -57,17 +57,16 @@ class InputFile:
             self._is_parquet or looks_like_json(self._head) or bool(self._table and self._table.header_line)
         )
 
-    def column_names(self) -> set[str]:
-        """The folded names in the first record. It only looks ahead, so all can still be read."""
-        if self._is_parquet:  # It can only be read as records, and may come through a pipe.
-            return {"text"}
+    def first_records(self, count: int) -> list[Record]:
+        """It only looks ahead, so all can still be read. It ends early at one that cannot be."""
+        if self._is_parquet:  # That can only be read as records, and may come through a pipe.
+            return [{"text": ""}]
         self._text, kept = itertools.tee(self._text)
-        try:
-            return {fold(name) for _, record in itertools.islice(self.records(), 1) for name in record}
-        except InputError:
-            return set()
-        finally:
-            self._text = kept
+        found: list[Record] = []
+        with suppress(InputError):
+            found.extend(record for _, record in itertools.islice(self.records(), count))
+        self._text = kept
+        return found
 
     def text(self) -> Iterator[str]:
         if self._is_parquet:

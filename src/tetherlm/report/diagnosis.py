@@ -121,7 +121,9 @@ def _learning(run: RunHistory) -> Diagnosis:
         return Diagnosis(question, "warn" if held_out else "good", "On the training prompts, yes", reasons)
     if training and training.fell:
         return Diagnosis(question, "bad", "No: training reward fell", [*reasons, _ON_FALLING_REWARD])
-    if (late_mean(run, "no_signal_share") or 0) > 0.5:
+    if late_mean(run, "tool_error_share") == 1:
+        reasons.append("Every tool call fails, so mend that first.")
+    elif (late_mean(run, "no_signal_share") or 0) > 0.5:
         name = run.settings.get("pass_reward")
         reasons.append(
             advice_on_ties(late_mean(run, f"rewards/{name}" if name else [*run.reward_parts, ""][0]))

@@ -107,6 +107,12 @@ def same_prompts(first: LogRow, second: LogRow) -> bool:
     return first.get("prompts") == second.get("prompts") and examples[0] == examples[1]
 
 
+def comparable(before: LogRow, after: LogRow, run_record: LogRow) -> bool:
+    """Whether two evaluations of a run had the same prompts, with no repair of its code between them."""
+    is_repaired = before["step"] <= run_record.get("repaired_after", -1) < after["step"]
+    return same_prompts(before, after) and not is_repaired
+
+
 def read_runs(folders: Sequence[Path]) -> list[RunHistory]:
     if not folders:
         raise InputError("There is no run to report on. Give at least one output folder.")
@@ -171,12 +177,11 @@ def _read_evals(run: RunHistory, path: Path) -> None:
                 run.series.setdefault(key, []).insert(0, MetricPoint(0, 0, 1, value, value, value))
         if run.before is None:
             run.before = row
-        elif same_prompts(row, run.before):
+        elif comparable(run.before, row, run.record):
             run.after = row
         else:
-            run.notes.append(
-                f"The held-out prompts changed by step {row['step']:,}: comparisons start there."
-            )
+            changed = "reward or tools" if same_prompts(row, run.before) else "held-out prompts"
+            run.notes.append(f"The {changed} changed by step {row['step']:,}: comparisons start there.")
             run.before, run.after = row, None
 
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tetherlm.report.formatting import number, steps
-from tetherlm.report.history import LogRow, number_at, same_prompts
+from tetherlm.report.history import LogRow, number_at
 from tetherlm.report.tables import held_out_rows
-from tetherlm.runs.model_folders import NAMES
+from tetherlm.runs import record
 from tetherlm.text import shorten, visible
 
 _TRAINING = "## Training"
@@ -45,7 +45,7 @@ class SavedModel(NamedTuple):
 def model_card(model: SavedModel, training: str) -> str:
     """`training` is the sections on how the model was made."""
     base = None if model.base is None else _model_name(model.base)
-    is_on_hub = base is not None and base == model.base
+    is_on_hub = base is not None and base == model.base and bool(_HUB_NAME.fullmatch(base))
     header = [
         f"library_name: {'peft' if model.is_adapter else 'transformers'}",
         "pipeline_tag: text-generation",
@@ -68,15 +68,13 @@ def training_sections(
     taken: int,
     settings: Mapping[str, object],
     metrics: LogRow | None = None,
-    evaluations: Sequence[LogRow | None] = (),
+    evaluations: Sequence[LogRow] = (),
 ) -> str:
     """`metrics` are the last step's, and `evaluations` are of the start and of this model."""
     shown = [(_code(name), _shown(name, value)) for name, value in settings.items()]
     parts = [_TRAINING, f"It took {steps(taken)} of `{job}`.", _table(["Setting", "Value"], shown)]
-    rows = [row for row in evaluations if row]
-    rows = [row for row in rows if same_prompts(row, rows[-1])]
-    if figures := held_out_rows(rows):
-        header = [f"After {steps(row['step'])}" if row["step"] else "Before" for row in rows]
+    if figures := evaluations and held_out_rows(evaluations):
+        header = [f"After {steps(row['step'])}" if row["step"] else "Before" for row in evaluations]
         cells = [[label, *map(str, row)] for label, row in figures]
         parts += ["## Results", _table(["Held out", *header], cells)]
     elif last := [
@@ -125,7 +123,8 @@ def _model_name(name: str) -> str:
     path = Path(name)
     if _HUB_NAME.fullmatch(name) and not path.exists():
         return name
-    return f"{path.parent.name} ({path.name})" if path.name in NAMES else f"{path.name}/"
+    is_in_a_run = (path.parent / record.NAME).is_file()
+    return f"{path.parent.name} ({path.name})" if is_in_a_run else path.name + "/" * path.is_absolute()
 
 
 def _file_name(spec: str) -> str:

@@ -6,8 +6,9 @@ from typing import Any
 from tetherlm.corpus.corpus import Corpus
 from tetherlm.report.diagnosis import diagnoses
 from tetherlm.report.formatting import conversation, number, percent, steps
-from tetherlm.report.history import read_runs, same_prompts
+from tetherlm.report.history import comparable, read_runs
 from tetherlm.report.tables import held_out_rows
+from tetherlm.runs import record
 from tetherlm.runs.result import DryRun, RunResult
 from tetherlm.text import shorten
 
@@ -25,7 +26,8 @@ def of_run(result: RunResult | DryRun) -> str:
         return "\n".join([*facts, "The checks passed. Nothing was written."])
     metrics, before, after = result.metrics, result.before, result.after
     lines = [f"Finished {steps(metrics['step'])}."]
-    compared = [before, after] if before and after and same_prompts(before, after) else [after]
+    stored = record.read(result.output_dir) or {}
+    compared = [before, after] if before and after and comparable(before, after, stored) else [after]
     has_table = "reward" in metrics or "kl" in metrics or "margin" in metrics
     if after and has_table:
         header = ["Held out", *["before", "after"][-len(compared) :]]
@@ -41,13 +43,14 @@ def of_run(result: RunResult | DryRun) -> str:
     return "\n".join([*lines, f"Model:  {_near(result.model_dir)}", *best, f"Report: {_near(result.report)}"])
 
 
-def verdict(folder: Path) -> list[str]:
+def verdict(folder: Path) -> str:
     """The report's answer on whether the run learned, and any other that calls for a look."""
-    learning, *others = diagnoses(read_runs([folder])[0])
-    return [
+    found = diagnoses(read_runs([folder])[0])
+    return "\n".join(
         " ".join([one.question, f"{one.answer}.", *(one.reasons if one.level != "good" else ())])
-        for one in (learning, *(other for other in others if other.level in ("warn", "bad")))
-    ]
+        for one in found
+        if one is found[0] or one.level in ("warn", "bad")
+    )
 
 
 def of_evaluation(row: dict[str, Any]) -> str:

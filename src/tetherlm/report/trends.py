@@ -40,6 +40,8 @@ def window(points: Sequence[MetricPoint]) -> int:
 
 def trend(run: RunHistory, key: str, *, after_step: float = 0) -> Change | None:
     """A metric's mean over the first tenth of the steps against the last tenth."""
+    if key.startswith("reward"):
+        after_step = max(after_step, run.record.get("repaired_after", 0))
     points = [point for point in run.series.get(key, ()) if point.step > after_step]
     if len(points) < 2:
         return None

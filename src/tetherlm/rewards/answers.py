@@ -32,6 +32,12 @@ _SCIENTIFIC = re.compile(
     )""",
     re.VERBOSE,
 )
+_SCALES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+_SCALE = f"({'|'.join(_SCALES)})"
+_SCALED = re.compile(
+    rf"(?<![\w.,/^])([0-9]{{1,9}}(?:\.[0-9]{{1,9}})?) ?(?:{_SCALE}\b|\\text\{{ ?{_SCALE}\}})",
+    re.IGNORECASE | re.ASCII,
+)
 _LETTER_E = re.compile(r"(?<![A-Za-z])[eE](?![A-Za-z])")
 # Within a longer expression, the e of 2e+1 is Euler's number.
 _SUM_WITH_E = re.compile(r"(?<![\d.])\d+e[-+][1-9]")
@@ -109,13 +115,18 @@ class Number(AnswerReward[Decimal]):
     )
 
     def read_answer(self, text: str) -> Decimal | None:
+        text = _with_scales_multiplied(text)
         marked = _marked_answer(text)
         number = concluding_number(text) if marked is None else only_number(marked)
         return number if number is not None and number.is_finite() else None
 
     def matches(self, reply: str, answer: Decimal) -> bool:
-        boxed = _last_box(reply)
-        return answer == (last_number(reply) if boxed is None else only_number(boxed))
+        """A question may ask for its answer in millions, so "5 million" stands for 5 as well."""
+        for text in {reply, _with_scales_multiplied(reply)}:
+            boxed = _last_box(text)
+            if answer == (last_number(text) if boxed is None else only_number(boxed)):
+                return True
+        return False
 
 
 class Math(AnswerReward[str]):
@@ -159,6 +170,13 @@ class Math(AnswerReward[str]):
                     f"completion scores 0 ({self._given_up} so far)."
                 )
         return bool(equal)
+
+
+def _with_scales_multiplied(text: str) -> str:
+    def multiplied(match: re.Match[str]) -> str:
+        return f"{Decimal(match[1]).scaleb(_SCALES[(match[2] or match[3]).lower()]):f}"
+
+    return _SCALED.sub(multiplied, text)
 
 
 def _final_expression(reply: str) -> str:

@@ -26,6 +26,7 @@ def main(seconds: float) -> None:
     results, sys.stdout = sys.stdout, sys.stderr  # What a library prints is no result.
     logging.disable()  # math-verify warns that its own timeouts are off.
     from math_verify import ExprExtractionConfig, LatexExtractionConfig, parse, verify
+    from sympy import Number
 
     def read(text: str) -> list[object]:
         normalization = LatexExtractionConfig().normalization_config
@@ -37,7 +38,7 @@ def main(seconds: float) -> None:
         expected, given = read(answer), read(completion)
         if not verify(expected, given, timeout_seconds=None):
             return False
-        numbers = [float(one) for one in expected + given if getattr(one, "is_Number", False)]  # type: ignore[arg-type]
+        numbers = [float(one) for one in expected + given if isinstance(one, Number)]
         return len(numbers) != 2 or math.isclose(*numbers, rel_tol=_RELATIVE_TOLERANCE)
 
     equal("$x$", "$y$")  # The parser is built at its first use, which no completion should pay for.

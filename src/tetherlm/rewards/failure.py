@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from urllib.parse import quote
 
-from tetherlm.text import shorten
+from tetherlm.text import excerpt, shorten
 
 _PACKAGE = Path(__file__).parents[1]
 
@@ -20,12 +20,16 @@ _SECRETS = [
     for pattern in (
         # A URL's password. It runs to the last @, since people paste passwords that hold one.
         r"(://[^\s:/@]{0,200}:)(?!\d+/)[^\s'\"]{1,500}(?=@)",
+        r"(://)[\w-]{16,500}(?=@)",
+        # The keys of OpenAI, Anthropic, Hugging Face and GitHub, wherever they stand.
+        r"(\b)(?:sk-|hf_|gh[opsu]_|github_pat_)[\w-]{20,}",
         rf"([?&][\w.-]{{0,40}}{_SECRET_NAME}=)[^\s&#'\"]+",
         r"(\bbearer\s+)(?![a-z]{1,14}\b(?![-=+/]|\.\w))[\w.~+/=-]+",
         r"(authorization['\"]?\s*[:=,]\s*b?['\"]?(?:bearer|basic|token)\s+)[^\s'\"]+",
         # A header or a field, as Python, JSON and libpq print them.
         r"((?:api[-_]?key|(?:access|auth)[-_]token|client_secret|password)['\"]?(?:=|:\s*b?(?=['\"]))['\"]?)"
         r"[^\s&'\",]+",
+        r"((?:api[-_]?key|\btoken|secret|password)\s*=\s*b?['\"]|x-api-key:\s*)[^\s'\"]+",
     )
 ]
 _SECRET_VARIABLE = re.compile(rf"(?:[-_]|^|API|PG){_SECRET_NAME}S?(?:_\d+)?$", re.IGNORECASE)
@@ -59,6 +63,11 @@ def mask_secrets(text: str) -> str:
     for pattern in _SECRETS:
         text = pattern.sub(r"\1***", text)
     return text
+
+
+def describe_value(value: object) -> str:
+    """What a user's function returned, which may be a server's error."""
+    return shorten(mask_secrets(excerpt(value, 10**4)), 60)
 
 
 def describe_exception(error: BaseException) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from tetherlm.rewards.failure import mask_secrets
 from tetherlm.rewards.tags import SpecialTokens
 from tetherlm.rewards.values import as_list, as_number
 from tetherlm.text import excerpt
@@ -89,7 +90,7 @@ class RewardLog:
 
 
 def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else str(value)
+    return value.tolist() if hasattr(value, "tolist") else mask_secrets(str(value))
 
 
 class Reward(ABC):

@@ -17,7 +17,7 @@ from tetherlm.errors import InputError, RewardError
 from tetherlm.rewards.answers import AnswerReward
 from tetherlm.rewards.builtin import load_reward
 from tetherlm.rewards.calling import Worker, await_all, call_here, in_background
-from tetherlm.rewards.failure import USER_ERRORS, TimedOut, describe_exception, user_line
+from tetherlm.rewards.failure import USER_ERRORS, TimedOut, describe_exception, describe_value, user_line
 from tetherlm.rewards.function import EnvironmentReward, UserFunction, shape_hint
 from tetherlm.rewards.loading import LoadedFiles
 from tetherlm.rewards.reward import Reward, RewardBatch, RewardLog
@@ -229,7 +229,7 @@ class RewardSet:
         if isinstance(outcome, BaseException):
             return f"raised {describe_exception(outcome)}", "Fix the function"
         if not isinstance(outcome, list):
-            return f"returned {excerpt(outcome)}, not a list,", one_each
+            return f"returned {describe_value(outcome)}, not a list,", one_each
         if len(outcome) != rows:
             return f"returned {len(outcome)} values, not {rows},", one_each
         for column, values in log.extras.items():
@@ -246,7 +246,10 @@ class RewardSet:
         for row, (value, number) in enumerate(zip(values, numbers, strict=True)):
             if value is not None and (number is None or not abs(number) * scale <= _LARGEST_REWARD):
                 where = f"{batch.locations[row]} (completion {excerpt(batch.completions[row])})"
-                what, fix = f"returned {excerpt(value)}", "Return a finite number, or None for no score"
+                what, fix = (
+                    f"returned {describe_value(value)}",
+                    "Return a finite number, or None for no score",
+                )
                 if isinstance(value, InputError):  # A built-in reward could not read the text.
                     what, fix = "has no score", str(value)
                 elif isinstance(value, BaseException):

@@ -23,9 +23,13 @@ def save(path: Path, write: Callable[[Path], object], card: str) -> None:
         if earlier.is_file() and earlier.read_bytes() != _signed(read_card(path)):
             shutil.copyfile(earlier, draft / _MODEL_CARD)
         elif card:
-            (draft / _MODEL_CARD).write_bytes(_signed(card))
+            write_card(draft, card)
 
     files.write_folder(path, write_with_card, keep=_is_not_stale)
+
+
+def write_card(folder: Path, card: str) -> None:
+    (folder / _MODEL_CARD).write_bytes(_signed(card))
 
 
 def read_card(folder: Path) -> str:

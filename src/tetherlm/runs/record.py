@@ -17,7 +17,7 @@ FORMAT_VERSION = 2
 ESSENTIAL = ("kind", "id", "identity")
 _FIELD_TYPES = {
     **dict.fromkeys(("kind", "id", "status", "device", "path"), str),
-    **dict.fromkeys(("total_steps", "checkpoint_step", "peak_memory"), int),
+    **dict.fromkeys(("total_steps", "checkpoint_step", "repaired_after", "peak_memory"), int),
     **dict.fromkeys(("identity", "settings", "versions", "plan", "scoring", "result"), dict),
     "warnings": list,
 }

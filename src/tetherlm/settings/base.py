@@ -21,6 +21,14 @@ Topic = Literal[
     "Training", "Optimizer", "LoRA", "Evaluation", "Checkpoints and logs", "Output", "Options",
 ]  # fmt: skip
 
+_ADDRESS = re.compile(
+    r"\s*(postgres(ql)?(\+\w+)?:/|[\w+]+://[^\s/]*:\S*@|(host|dbname|user)\s*=.*password\s*=)", re.I
+)
+_MAY_HOLD_AN_ADDRESS = {
+    *("store", "files", "corpus", "prompts", "eval_prompts", "examples", "eval_examples"),
+    *("vllm_server_base_url", "prompt"),
+}
+
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
@@ -33,6 +41,19 @@ def option(
     return Field(
         default, description=help, json_schema_extra={"resumable": resumable, "topic": topic}, **limits
     )
+
+
+def _refuse_misplaced_addresses(values: Mapping[str, object]) -> None:
+    """Any other message, or a folder's name, would show the password."""
+    for name, value in values.items():
+        given = value if isinstance(value, list | tuple) else [value]
+        if name not in _MAY_HOLD_AN_ADDRESS and any(
+            _ADDRESS.match(one) for one in given if isinstance(one, str)
+        ):
+            raise InputError(
+                f"{name} ({flag(name)}) is the address of a server, which it cannot take. A corpus store "
+                "goes after --store, --corpus, --prompts or --examples."
+            )
 
 
 class Settings(BaseModel):
@@ -48,6 +69,7 @@ class Settings(BaseModel):
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """Validate `values`, or raise an `InputError` that names the setting, its value and the fix."""
         cls.refuse_unknown(values)
+        _refuse_misplaced_addresses(values)
         try:
             return cls(**values)
         except ValidationError as error:

@@ -68,6 +68,8 @@ def advice_on(name: str, settings: set[str]) -> str | None:
     """What to tell a user who gave `name` to a command with these `settings`, if TRL has that name."""
     if "teacher" in settings and re.fullmatch("reward.*|beta", name):
         return "distill lowers only the reverse KL. For a reward and a teacher, use `grpo --reference`."
+    if "rejected_column" in settings and re.fullmatch("reference|ref_model", name):
+        return "Drop it. In dpo the reference is the starting model."
     for pattern, (ours, note) in _RENAMED.items():
         counterpart = next((one for one in ours.split() if one in settings), None)
         if counterpart and re.fullmatch(pattern, name):

@@ -64,6 +64,7 @@ class ModelSpec(NamedTuple):
     # The most tokens in any sequence.
     max_length: int
     reference: ModelSource | None = None
+    reference_role: str = "reference"
     reference_in_4bit: bool = False
     open_ended: bool = False
     # Compiling does not pay for a few completions.

@@ -74,8 +74,8 @@ def card_of(trainer: "Trainer", training: str) -> str:
     return model_card(described_model(trainer.spec.source, is_adapter, trainer.spec.causal_class), training)
 
 
-def checkpoint_writer(trainer: "Trainer", side: AuxiliaryFiles, staging: Path) -> Writer:
-    """Sharded processes write their parts into `staging` at once."""
+def checkpoint_writer(trainer: "Trainer", side: AuxiliaryFiles, staging: Path, card: str) -> Writer:
+    """Sharded processes write their parts into `staging` at once. The `card` is for a merged model."""
     write_state = trainer.optimizer.writer(staging)
 
     def write(folder: Path) -> None:
@@ -84,6 +84,7 @@ def checkpoint_writer(trainer: "Trainer", side: AuxiliaryFiles, staging: Path) -
         (folder / checkpoints.SIDE_FILES).mkdir()
         trainer.model.stock.config.to_json_file(folder / checkpoints.SIDE_FILES / "config.json")
         side.write(folder / checkpoints.SIDE_FILES)
+        model_folders.write_card(folder / checkpoints.SIDE_FILES, card)
 
     return write
 
@@ -98,8 +99,7 @@ def save_stock_model(trainer: "Trainer", folder: str | os.PathLike[str]) -> None
         return {re.split("[-_.]", file.name)[0] for file in path.glob("*model*.safetensors")} == {prefix}
 
     path = _replaceable(trainer, folder, kind, holds_one)
-    options = {name: one for name, one in trainer.options.changed().items() if name != "model"}
-    card = card_of(trainer, training_sections("tetherlm.Trainer", trainer.optimizer.steps or 0, options))
+    card = _own_loop_card(trainer)
     _write(trainer, path, partial(model_folders.save, path, model_writer(trainer, side_files(trainer)), card))
 
 
@@ -127,7 +127,10 @@ def save_trainer(trainer: "Trainer", folder: str | os.PathLike[str]) -> None:
     }
     gradients = world.gather(lambda: optimizer.gradient.cpu()) if trainer.pending else []
     write_checkpoint = checkpoint_writer(
-        trainer, side_files(trainer), files.partial(path.with_name(f"{path.name}-shards"))
+        trainer,
+        side_files(trainer),
+        files.partial(path.with_name(f"{path.name}-shards")),
+        _own_loop_card(trainer),
     )
 
     def write(draft: Path) -> None:
@@ -206,6 +209,13 @@ class SavedTrainer:
         for name, weight in module.named_parameters():
             weight.requires_grad_(name not in self._state["frozen"])
         return module
+
+
+def _own_loop_card(trainer: "Trainer") -> str:
+    options = {name: one for name, one in trainer.options.changed().items() if name != "model"}
+    if trainer.spec.reference:
+        options["reference"] = trainer.spec.reference.name
+    return card_of(trainer, training_sections("tetherlm.Trainer", trainer.optimizer.steps or 0, options))
 
 
 def _role_in(identity_name: str) -> str:

@@ -238,7 +238,7 @@ class Trainer(Policy):
         # What a run that resumes, or a trainer that is loaded, must find unchanged.
         self.identity: dict[str, object] = {"reference_fingerprint": None}
         if spec.reference and self.reference:
-            role = "teacher" if spec.workload.exact_kl else "reference"
+            role = spec.reference_role
             self.identity[f"{role}_fingerprint"] = spec.reference.fingerprint(self.reference.module)
             self.identity |= spec.reference.identity(role)
             self.reference = self._sharded(self.reference, {}, {}) if shards else self.reference

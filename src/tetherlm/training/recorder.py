@@ -4,41 +4,30 @@ import logging
 import math
 import time
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
-from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from tetherlm.distributed.devices import describe_device
 from tetherlm.errors import RewardError
 from tetherlm.memory import gauges
 from tetherlm.report import write_report
-from tetherlm.report.model_card import training_sections
 from tetherlm.report.summaries import verdict
+from tetherlm.runs.changes import changed_values
 from tetherlm.runs.folder import Checkpoint
 from tetherlm.runs.result import RunResult
 from tetherlm.runs.trackers import Trackers
-from tetherlm.trainer.saving import card_of, checkpoint_writer, model_writer, side_files
-from tetherlm.training import best
-from tetherlm.training.inputs import note_saved
+from tetherlm.trainer.saving import checkpoint_writer
 from tetherlm.training.job import EvalResult, Job, Row, StepResult
 from tetherlm.training.run import Run, versions
+from tetherlm.training.saved_models import SavedModels
 
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_SAVES = 300
 # A report reads the whole log, which would soon cost more than frequent checkpoints do.
 _SECONDS_BETWEEN_REPORTS = 30
-# A model card also gives every other setting that is not at its default.
-_ALWAYS_IN_CARD = (
-    "prompts_per_step",
-    "num_generations",
-    "batch_size",
-    "temperature",
-    "beta",
-    "kl",
-    "loss_type",
-)
+_USERS_CODE = ("reward_fingerprint", "tools_fingerprint", "agent_fingerprint")
 
 
 class _State(NamedTuple):
@@ -62,7 +51,7 @@ class Recorder:
     def __init__(self, run: Run, job: Job) -> None:
         self._run, self._world, self._folder, self._settings = run, run.world, run.folder, run.settings
         self._trainer, self._total_steps = job.trainer, job.schedule.total_steps
-        self._side_files = side_files(job.trainer)
+        self._models = SavedModels(run, job.trainer)
         self.done, self._state, self._finished = 0, _State({}, None, {}), False
 
     def start(self) -> None:
@@ -77,22 +66,19 @@ class Recorder:
             log.info("Resuming after step %d of %d.", self.done, self._total_steps)
         world.require_same(run.identity)
         world.everywhere(partial(self._start, checkpoint))
-        self._best = world.gather(lambda: best.stored_best(folder.path))[0]
+        self._models.read_best()
         self._saved_step, self._saved_state = self.done, self._state
         self._saved_at, self._reported_at = time.monotonic(), -math.inf
 
     def rescore_best(self, evaluate: Callable[[int], EvalResult]) -> None:
         """If the held-out data or the reward has changed, best/ needs a new figure to compete with."""
         scoring, stored = self._run.scoring, (self._folder.record or {}).get("scoring")
-        if self._best and self._world.gather(lambda: scoring != stored)[0]:
-            step, self._best = self._best["step"], None
+        if self._models.best and self._world.gather(lambda: scoring != stored)[0]:
             if self._checkpoint:
-                log.info("Scoring the best model again, since the held-out data or the reward may differ.")
-                self._world.everywhere(partial(best.load_best, self._folder.path, self._trainer, step))
-                self._save_best({"step": step, **evaluate(step).row}, before=None)
+                self._models.score_best_again(evaluate)
                 self._load(self._checkpoint)
             else:  # The steps that made it were not saved, so they are taken again.
-                self._world.everywhere(lambda: self._world.rank or best.forget_evaluation(self._folder.path))
+                self._models.forget_best()
         self._world.everywhere(partial(self._update, scoring=scoring))
 
     @property
@@ -121,8 +107,8 @@ class Recorder:
         """Writes the evaluation, and with it the step that was noted, if there is one."""
         folder, (job_state, unlogged, result) = self._folder, self._state
         row = {"step": self.done, **evaluated.row}
-        if evaluated.row and (self._settings.eval_steps or self._best) and best.is_better(row, self._best):
-            self._save_best(row, result.get("before"))
+        if evaluated.row:
+            self._models.keep_if_best(row, result)
         if unlogged:
             result = result | {"metrics": unlogged["metrics"] | evaluated.metrics}
             folder.append("metrics", [result["metrics"]])
@@ -150,13 +136,13 @@ class Recorder:
 
     def finish(self) -> RunResult:
         self._save_checkpoint()  # So that a later command can raise max_steps.
-        before, after = (self._state.result.get(name) for name in ("before", "after"))
-        self._save_model("model", self._card(self.done, [before, after if self.is_evaluated else None]))
-        result = self._state.result | ({"best": self._best} if self._best else {})
+        self._models.save_final(self.done, self._state.result)
+        result = self._state.result | ({"best": self._models.best} if self._models.best else {})
         self._world.everywhere(partial(self._end, status="finished", result=result))
         self._finished = True
-        for line in verdict(self._folder.path) if self._world.rank == 0 else ():
-            log.info("%s", line)
+        if not self._folder.read_only:
+            with suppress(Exception):  # The report has then failed too, and a warning has said why.
+                log.info("%s", verdict(self._folder.path))
         return RunResult(self._folder.path, **result)
 
     def stop(self, error: BaseException) -> str:
@@ -189,7 +175,8 @@ class Recorder:
     def _save_checkpoint(self) -> None:
         # An update that failed part of the way leaves weights that belong to no step.
         if self.done and self._state is not self._saved_state and self._trainer.optimizer.steps == self.done:
-            write = checkpoint_writer(self._trainer, self._side_files, self._folder.staging)
+            card = self._models.card(self.done, self._state.result)
+            write = checkpoint_writer(self._trainer, self._models.side_files, self._folder.staging, card)
             state, kept = self._state.stored(), self._settings.save_total_limit
             self._world.everywhere(partial(self._folder.save_checkpoint, self.done, state, write, kept))
             self._saved_step, self._saved_state, self._saved_at = self.done, self._state, time.monotonic()
@@ -199,40 +186,16 @@ class Recorder:
         files = self._folder.path.joinpath(*checkpoint.path.parts[-2:])
         self._world.everywhere(partial(self._trainer.optimizer.load, files, checkpoint.step))
 
-    def _card(self, step: int, evaluations: list[Row | None]) -> str:
-        run = self._run
-        shown = [
-            name for name in run.described_settings if name in (*run.settings.changed(), *_ALWAYS_IN_CARD)
-        ]
-        settings = {name: run.described_settings[name] for name in shown if name != "model"}
-        job = f"tetherlm {self._folder.kind}"
-        return card_of(self._trainer, training_sections(job, step, settings, self.metrics, evaluations))
-
-    def _save_best(self, row: Row, before: Row | None) -> None:
-        self._save_model(
-            "best", self._card(row["step"], [before, row]), partial(best.store_evaluation, row=row)
-        )
-        self._best = row
-
-    def _save_model(
-        self, name: Literal["model", "best"], card: str, add: Callable[[Path], None] = lambda _: None
-    ) -> None:
-        write_model = model_writer(self._trainer, self._side_files)
-
-        def write(folder: Path) -> None:
-            write_model(folder)
-            add(folder)
-
-        self._world.everywhere(partial(self._folder.save_model, write, name, card))
-        note_saved(self._trainer.spec.source, self._folder.path / name)
-
     def _start(self, checkpoint: Checkpoint | None) -> None:
         run, trainer, processes = self._run, self._trainer, self._world.size
         device = describe_device(self._world.device) + f", {processes} processes" * (processes > 1)
         precision = str(trainer.model.dtype).removeprefix("torch.")
         log.info("%s; %s; memory planned: %s.", device, precision, trainer.planner.brief())
+        changed = changed_values((self._folder.record or {}).get("identity", run.identity), run.identity)
+        is_repaired = checkpoint and not changed.keys().isdisjoint(_USERS_CODE)
         self._folder.start(
             checkpoint,
+            **({"repaired_after": self.done} if is_repaired else {}),
             status="running",
             total_steps=self._total_steps,
             result=None,

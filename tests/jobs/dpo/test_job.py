@@ -115,6 +115,12 @@ def test_a_pair_over_the_limit_is_never_cut(tiny_folder, tmp_path, capsys):
     assert "Skipped 1 of 2 pairs" in capsys.readouterr().err
 
 
+def test_a_system_prompt_cannot_be_added_to_the_start_of_a_text(tmp_path):
+    options = {"tokenizer": tiny_tokenizer(chat=True), "system_prompt": "be brief"}
+    with pytest.raises(InputError, match="only the start of a text"):
+        dpo(tiny_model(), LAYOUTS["implicit text"], tmp_path, **options)
+
+
 def test_qlora_starts_at_the_reference_and_learns(tmp_path):
     pytest.importorskip("bitsandbytes")
     tiny_model(hidden_size=64, intermediate_size=64, head_dim=32).save_pretrained(tmp_path / "model")
@@ -135,7 +141,9 @@ def test_the_command_names_equal_pairs_and_speaks_of_accuracy_and_margin(inputs,
     assert "1+1?[[?1+1<end>]]" in capsys.readouterr().out and not (tmp_path / "run").exists()
     assert main(command) == 0
     out, err = capsys.readouterr()
-    assert f"1 of 8 rows, whose chosen and rejected sides are equal: {tmp_path}/pairs.jsonl, line 8" in err
+    assert (
+        f"1 of 8 rows, whose two sides are equal, or one of them blank: {tmp_path}/pairs.jsonl, line 8" in err
+    )
     for text in (out, (tmp_path / "run" / "report.html").read_text()):
         assert "Accuracy" in text and "Margin" in text and "nats" not in text
     best = json.loads((tmp_path / "run" / "best" / "evaluation.json").read_text())

@@ -43,6 +43,7 @@ def distill(
             reference=reference_source(
                 settings.teacher, source, settings.trust_remote_code, spec.max_length, role="teacher"
             ),
+            reference_role="teacher",
             reference_in_4bit=settings.teacher_load_in_4bit,
         )
         trainer, runner = open_runner(run, settings, task, spec)

@@ -22,7 +22,7 @@ from tetherlm.training.schedule import Schedule
 
 log = logging.getLogger(__name__)
 
-_OF_REWARDS = ("reward", "rewards", "interval", "unscored_share", "greedy", "pass_at_k")
+_OF_REWARDS = ("reward", "rewards", "interval", "unscored_share", "greedy", "pass_at_k", "reward_seconds")
 
 
 @dataclass
@@ -49,7 +49,7 @@ class DistillJob:
             **completion_metrics(result.groups),
             **trainer.optim_step(self.schedule.rate(done)),
             "update_seconds": time.perf_counter() - updating,
-            **time_metrics(result),
+            **_without_rewards(time_metrics(result)),
         }
         self.warnings.observe(metrics, done + 1 == self.schedule.total_steps)
         self.warnings.observe_waiting(result.waited, time.perf_counter() - started, self.runner)

@@ -40,10 +40,8 @@ class MetricWarnings:
 
     def __init__(self, dtype: torch.dtype, pass_reward: str | None = None) -> None:
         """`pass_reward` names the reward that says whether a completion passes, if there are any rewards."""
-        self._pass_metric, self._pass_rates = (
-            f"rewards/{pass_reward}",
-            deque[float | None](maxlen=_RECENT_STEPS),
-        )
+        self._pass_metric = f"rewards/{pass_reward}"
+        self._pass_rates = deque[float | None](maxlen=_RECENT_STEPS)
         self._warnings = _WARNINGS | {"sampler_gap": (_LARGE_GAP[dtype], _GAP_WARNING)}
         self._recent = {name: deque[float](maxlen=_RECENT_STEPS) for name in self._warnings}
         self._told_of_waiting = False

@@ -28,7 +28,7 @@ class Repository:
         """An adapter records where its base model is, so a folder gets a name that holds from anywhere."""
         folder = expand_home(name)
         if is_missing_folder(name):
-            raise InputError(f"The model is {name!r}, but there is no such folder. Check the path.")
+            raise InputError(f"Cannot load the model {name!r}: there is no such folder. Check the path.")
         if not folder.exists():
             return cls(name)
         if not any((folder / config).exists() for config in ("config.json", "adapter_config.json")):
