@@ -51,6 +51,6 @@ $(OLDEST)/stamp: pyproject.toml
 	@echo "Installing into $(OLDEST). With PyTorch's CUDA build, that is several GB."
 	$(PYTHON) -m venv --clear $(OLDEST)
 	$(OLDEST)/bin/pip install -q --disable-pip-version-check uv
-	$(OLDEST)/bin/uv pip install -q -p $(OLDEST) --resolution lowest-direct -r pyproject.toml --extra $(EXTRAS)
-	$(OLDEST)/bin/uv pip install -q -p $(OLDEST) -e '.[dev]'
+	$(OLDEST)/bin/uv pip install -q -p $(OLDEST) --compile-bytecode --resolution lowest-direct -r pyproject.toml --extra $(EXTRAS)
+	$(OLDEST)/bin/uv pip install -q -p $(OLDEST) --compile-bytecode -e '.[dev]'
 	@touch $@

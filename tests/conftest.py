@@ -1,3 +1,4 @@
+import gc
 import importlib
 import os
 import secrets
@@ -22,6 +23,12 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=50, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Searching the libraries' objects for cycles, again and again, took a tenth of the suite's time."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
 
 
 @pytest.fixture(scope="session")

@@ -38,6 +38,7 @@ FORKS.set_forkserver_preload(
 
 def _run(target, *arguments, **keywords):
     gc.freeze()  # A collection would copy the whole inherited heap.
+    gc.set_threshold(50_000, 20, 20)
     target(*arguments, **keywords)
 
 

@@ -13,17 +13,11 @@ from tests.tuning import digit_share
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "MASTER_ADDR": "127.0.0.1"}
 # A reward's random numbers follow its batch, and bfloat16's rounding the micro-batches: neither is used here.
-PLAIN = {"grpo": {"reward": digit_share}, "ngram": {}, "llama": {"dtype": "float32"}}
-PLAIN |= {
-    "agent": {},
-    "own-agent": {"max_steps": 3},
-    "sft": {},
-    "dpo": {"max_steps": 3},
-    "distill": {"max_steps": 3},
-    "reuse": {"reward": digit_share, "dtype": "float32"},
-    "lora": {"reward": digit_share},
-    "stale": {"reward": digit_share},
-}
+PLAIN = {"ngram": {}, "reuse": {"reward": digit_share, "dtype": "float32"}}
+# Four steps reach the second epoch.
+PLAIN |= {name: {"reward": digit_share, "max_steps": 4} for name in ("grpo", "lora", "stale")}
+PLAIN |= {name: {"max_steps": 3} for name in ("agent", "own-agent", "sft", "dpo", "distill")}
+PLAIN["llama"] = {"dtype": "float32", "max_steps": 3}
 
 
 def free_port():

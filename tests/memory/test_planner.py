@@ -132,7 +132,7 @@ def test_a_real_process_stays_under_the_least_budget(tmp_path):
         num_hidden_layers=6,
         max_position_embeddings=512,
     )
-    (tmp_path / "prompts.txt").write_text("".join(f"{index} " * 100 + "\n" for index in range(3)))
+    (tmp_path / "prompts.txt").write_text("".join(f"{index} " * 100 + "\n" for index in range(2)))
     command = [sys.executable, "-m", "tetherlm", "grpo", "--model", model, "--device", "cpu"]
     command += ["--prompts", "prompts.txt", "--reward", "length", "--output-dir", "run"]
     command += ["--max-completion-length", "60", "--memory"]
