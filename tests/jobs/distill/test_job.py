@@ -92,7 +92,7 @@ def test_a_student_may_be_padded_further_and_sample_its_padding(tiny_folder, tmp
     assert max(token for row in samples for token in row["completion_ids"][:-1]) >= VOCABULARY
 
 
-@pytest.mark.parametrize("episodes", [{"environment_factory": Game}, {"agent": summarising}], ids=str)
+@pytest.mark.parametrize("episodes", [{"environment_factory": Game}, {"agent": summarising}], ids=min)
 def test_over_many_turns_only_the_students_own_tokens_count(episodes, inputs, tmp_path):
     options = episodes | {"max_completion_length": 30, "num_generations": 2}
     with mock.patch.object(Game, "get_reward", side_effect=AssertionError):
