@@ -12,7 +12,7 @@ import tetherlm
 PROMPT_LENGTH, LENGTH = 16, 128
 KIND_WORD, PAY = re.compile(r"\b(love|sweet|good|fair|dear|heart|gentle|kind)\b"), 0.15
 # Every run is judged by reward - BETA * KL, whichever beta it trained with.
-BETA, K3_BETAS, TUNING_SEED = 0.05, (0.075, 0.1, 0.15), 3
+BETA, K3_BETAS, TUNING_SEED = 0.05, (0.06, 0.075, 0.1), 3
 SHAPE = {"model": "transformer", "layers": 2, "width": 64, "context": PROMPT_LENGTH + LENGTH}
 SETTINGS = {"prompts_per_step": 4, "max_steps": 800, "learning_rate": 1.5e-4, "lr_scheduler_type": "linear"}
 EVALUATED_PROMPTS = 128

@@ -17,6 +17,8 @@ def stock(name, messages, tools=None, **options):
     for as_parts, as_text, none in ((0, 0, None), (0, 1, None), (1, 0, None), (0, 0, [])):
         spelled = json.loads(json.dumps(messages))
         for message in spelled:
+            if "reasoning_content" in message:  # Only later releases of transformers do this themselves.
+                message["thinking"] = message["reasoning_content"]
             if as_parts:
                 message["content"] = [{"type": "text", "text": message["content"]}]
             for call in message.get("tool_calls", ()) if as_text else ():

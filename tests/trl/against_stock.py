@@ -13,7 +13,7 @@ from transformers import PrinterCallback
 
 import tetherlm.trl
 from tests.tiny import stock_logps, tiny_model, tiny_tokenizer
-from tests.trl.fixed_rollout import QUIET_CPU
+from tests.trl.fixed_rollout import CHECKPOINTING, QUIET_CPU
 
 BETA = 0.5
 PROMPTS = ["1+1?", "what is 12+30?", "a", "add 7 and 8:", "2+2", "say it", "9?", "why not 3"]
@@ -29,7 +29,7 @@ COMMON = QUIET_CPU | {
     "scale_rewards": "none",
     "loss_type": "dr_grpo",
     "disable_dropout": True,
-    "activation_checkpointing": False,
+    CHECKPOINTING: False,
 }
 # One token in seven ends a completion, so that lengths differ.
 END_IDS = [1, 5, 12, 19, 26, 33]

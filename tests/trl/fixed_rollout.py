@@ -13,6 +13,10 @@ from tetherlm.trl import GRPOConfig, GRPOTrainer
 # TRL reports each trainer that is built to the Hub.
 huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True
 
+# transformers 5.23 renamed it.
+CHECKPOINTING = next(
+    filter(GRPOConfig.__dataclass_fields__.get, ["activation_checkpointing", "gradient_checkpointing"])
+)
 QUIET_CPU = {
     "use_cpu": True,
     "bf16": False,

@@ -22,7 +22,7 @@ CASES = {
     "temperature, dapo and checkpointing": {
         "temperature": 0.7,
         "loss_type": "dapo",
-        "activation_checkpointing": True,
+        runs.CHECKPOINTING: True,
     },
     "adamw": {"optim": "adamw_torch", "learning_rate": 1e-3},
     "k3-reward": {"kl": "k3-reward"},

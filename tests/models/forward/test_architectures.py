@@ -34,7 +34,14 @@ def test_models_on_the_plain_path(family, caplog):
 @pytest.mark.parametrize(("chunk", "threshold"), [(8, 8), (8, 16), (None, 16)])
 def test_llama_4_scales_queries_by_their_true_positions(chunk, threshold):
     fields = {"attention_chunk_size": chunk, "floor_scale": threshold, "no_rope_layers": [1, 0]}
-    model = routed(tiny_model("llama4_text", **PLAIN["llama4_text"][0] | fields))
+    module = tiny_model("llama4_text", **PLAIN["llama4_text"][0] | fields)
+    try:
+        module(torch.tensor([[1]]), use_cache=False)
+    except ValueError:  # transformers 5.17 cannot run it without chunks.
+        with pytest.raises(InputError, match=r"own forward fails.*Upgrade transformers"):
+            routed(module)
+        return
+    model = routed(module)
     assert_samples_as_stock(model, [*LONG, list(range(9, 16))], size=2, length=4)
     assert_scores_as_stock(model)
 

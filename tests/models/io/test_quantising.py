@@ -74,7 +74,7 @@ def test_a_quantised_folder_trains_under_an_adapter_only(base, tmp_path):
 def test_four_bits_need_an_adapter_and_a_model_on_disk(base, tmp_path):
     with pytest.raises(InputError, match="Set --lora-r"):
         tune(base, tmp_path, load_in_4bit=True)
-    with pytest.raises(InputError, match="cannot change a loaded model"):
+    with pytest.raises(InputError, match="loaded model cannot be put into 4 bits"):
         tune(tiny_model(), tmp_path, tokenizer=tiny_tokenizer(), **QLORA)
 
 

@@ -250,8 +250,12 @@ def _refuse_unless_causal(model: LanguageModel) -> None:
         logits = model.stock(
             input_ids=torch.tensor([ids, changed], device=model.device), use_cache=False
         ).logits
-    except RuntimeError as error:
-        fix = "Give another model" if model.dtype == torch.float32 else "Try --dtype float32"
+    except (RuntimeError, ValueError) as error:
+        fix = (
+            "Upgrade transformers, or give another model"
+            if model.dtype == torch.float32
+            else "Try --dtype float32"
+        )
         raise InputError(f"This model's own forward fails: {reason_of(error)}. {fix}.") from error
     moved = (logits[0] - logits[1]).float().norm(dim=1)
     if len(ids) > 1 and moved[:-1].max() > 0.02 * moved[-1]:
