@@ -32,6 +32,8 @@ def outcome(run: RunHistory) -> str:
         return _preference_outcome(run)
     if run.is_supervised:
         return _supervised_outcome(run)
+    if run.has_teacher:
+        return _teacher_outcome(run)
     if run.is_distillation:
         return _distillation_outcome(run)
     if (held_out := held_out_change(run)) and run.before and run.after:
@@ -51,6 +53,8 @@ def best_model(run: RunHistory) -> str | None:
         return None
     if run.is_supervised:
         measure, value = "loss", number_at(best, "held_out_loss")
+    elif run.has_teacher:
+        measure, value = "KL per token", number_at(best, "held_out_loss")
     elif run.is_distillation:
         measure, value = "KL", number_at(best, "kl")
     else:
@@ -78,7 +82,8 @@ def diagnoses(run: RunHistory) -> list[Diagnosis]:
     if run.is_supervised:
         return [_learning_by(run, "loss", "held_out_loss", "loss"), _overfitting(run)]
     if run.is_distillation:
-        learning = _learning_by(run, "kl", "kl", run.kl_name)
+        measure = ("loss", "held_out_loss", "KL per token") if run.has_teacher else ("kl", "kl", "KL")
+        learning = _learning_by(run, *measure)
         health = _from_signs(run, "Is the text degenerating?", list(degeneration_signs(run)), "kl")
     else:
         learning = _learning(run)
@@ -186,14 +191,19 @@ def _forking(run: RunHistory) -> Diagnosis:
 
 
 def _distillation_outcome(run: RunHistory) -> str:
-    before, after = number_at(run.before, "kl"), number_at(run.after, "kl")
-    if before and after is not None:
-        change = Change(before, after, margin=None)
-        return f"The held-out {run.kl_name} {change} nats per completion in {steps(run.last_step)}."
     if kl := trend(run, "kl"):
-        return f"The {run.kl_name} {kl} nats per completion in {steps(run.last_step)}."
+        return f"The KL to the reference {kl} nats per completion in {steps(run.last_step)}."
     latest = number(late_mean(run, "kl"))
-    return f"The {run.kl_name} is {latest} nats per completion after {steps(run.last_step)}."
+    return f"The KL to the reference is {latest} nats per completion after {steps(run.last_step)}."
+
+
+def _teacher_outcome(run: RunHistory) -> str:
+    before, after = (number_at(row, "held_out_loss") for row in (run.before, run.after))
+    if before is None or after is None:
+        latest = number(late_mean(run, "loss"))
+        return f"The KL to the teacher is {latest} nats per token after {steps(run.last_step)}."
+    change = Change(before, after, _CLEAR_FALL * before)
+    return f"The held-out KL to the teacher {change} nats per token in {steps(run.last_step)}."
 
 
 def _preference_outcome(run: RunHistory) -> str:

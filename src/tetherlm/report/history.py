@@ -70,15 +70,16 @@ class RunHistory:
     def is_distillation(self) -> bool:
         """Whether the run has no rewards, and learns only from the KL to its reference."""
         has_none = "reward" in self.settings and not self.settings["reward"] and not self.reward_parts
-        return has_none or self.record["kind"] == "distill"
+        return has_none or self.has_teacher
 
     @property
     def is_preference(self) -> bool:
         return self.record["kind"] == "dpo"
 
     @property
-    def kl_name(self) -> str:
-        return f"KL to the {'teacher' if self.record['kind'] == 'distill' else 'reference'}"
+    def has_teacher(self) -> bool:
+        """Whether its loss is the exact KL to a teacher, in nats per token."""
+        return self.record["kind"] == "distill"
 
     def total(self, key: str) -> float:
         return sum(point.mean * point.values for point in self.series.get(key, ()))

@@ -73,7 +73,7 @@ def training_sections(
     """`metrics` are the last step's, and `evaluations` are of the start and of this model."""
     shown = [(_code(name), _shown(name, value)) for name, value in settings.items()]
     parts = [_TRAINING, f"It took {steps(taken)} of `{job}`.", _table(["Setting", "Value"], shown)]
-    if figures := evaluations and held_out_rows(evaluations):
+    if figures := held_out_rows(evaluations):
         header = [f"After {steps(row['step'])}" if row["step"] else "Before" for row in evaluations]
         cells = [[label, *map(str, row)] for label, row in figures]
         parts += ["## Results", _table(["Held out", *header], cells)]

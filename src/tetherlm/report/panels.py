@@ -58,7 +58,9 @@ def panels(runs: Sequence[RunHistory]) -> dict[str, list[Chart]]:
         lead = [_with_held_out(runs, "loss", "Loss", "nats per token")]
         main, more = [_metric(runs, *panel) for panel in (_GRADIENT, _RATE, _SECONDS)], []
     elif all(run.is_distillation for run in runs):
-        lead = [_with_held_out(runs, "kl", runs[0].kl_name, _KL[2], [run.held_out_kl for run in runs])]
+        title = "KL to the teacher" if runs[0].has_teacher else _KL[1]
+        lead = [_with_held_out(runs, "loss", title, "nats per token")] if runs[0].has_teacher else []
+        lead.append(_with_held_out(runs, "kl", title, _KL[2], [run.held_out_kl for run in runs]))
         main, more = (
             [_metric(runs, *panel) for panel in group if panel != _KL and panel[0] not in _NEED_REWARDS]
             for group in (_GRPO_MAIN, _GRPO_MORE)

@@ -92,7 +92,7 @@ def _last_figure(metrics: dict[str, Any], evaluation: dict[str, Any]) -> str:
     if "reward" in metrics:
         return f"Reward in the last step: {number(metrics['reward'])}."
     if "kl" in metrics:
-        return f"KL to the teacher in the last step: {number(metrics['kl'])} nats a completion."
+        return f"KL to the teacher in the last step: {number(metrics['loss'])} nats a token."
     if "margin" in metrics:
         return (
             f"Accuracy in the last step: {percent(metrics['accuracy'])}; margin: {number(metrics['margin'])}."

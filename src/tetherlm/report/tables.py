@@ -51,7 +51,11 @@ def held_out_rows(evaluations: Sequence[LogRow]) -> list[tuple[str, list[TableCe
         ("Tool calls", ("sampled", "tool_calls"), number),
         ("Tool errors", ("sampled", "tool_error_share"), percent),
         ("KL, nats per completion", ("kl",), number),
-        ("Loss", ("held_out_loss",), number),
+        (
+            "KL, nats per token" if any("kl" in row for row in evaluations) else "Loss",
+            ("held_out_loss",),
+            number,
+        ),
         ("Accuracy", ("held_out_accuracy",), percent),
         ("Margin", ("held_out_margin",), number),
     ]

@@ -126,7 +126,8 @@ def test_the_command_speaks_of_the_kl_to_the_teacher_and_keeps_the_best(inputs, 
     for name in ("metrics", "samples", "evals"):
         assert "reward" not in json.dumps(logged(tmp_path / "run", name))
     best = json.loads((tmp_path / "run" / "best" / "evaluation.json").read_text())
-    assert best["kl"] == min(row["kl"] for row in logged(tmp_path / "run", "evals"))
+    assert best["held_out_loss"] == min(row["held_out_loss"] for row in logged(tmp_path / "run", "evals"))
+    assert best["held_out_loss"] == pytest.approx(best["kl"] / best["sampled"]["completion_length"])
     assert "KL to the teacher" in (tmp_path / "run" / "report.html").read_text()
 
 

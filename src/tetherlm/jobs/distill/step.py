@@ -82,11 +82,14 @@ class DistillJob:
             "sampled": _without_rewards(row["sampled"]),
             "examples": list(map(_without_rewards, row["examples"])),
         }
-        log.info("Held-out KL to the teacher after %s: %s nats a completion.", steps(done), number(row["kl"]))
-        return EvalResult(row, {"eval_kl": row["kl"]}, [])
+        # The KL of a whole completion also grows with its length, so the best model goes by this.
+        loss = row["held_out_loss"] = row["kl"] and row["kl"] / row["sampled"]["completion_length"]
+        log.info("Held-out KL to the teacher after %s: %s nats a token.", steps(done), number(loss))
+        return EvalResult(row, {"eval_kl": row["kl"], "held_out_loss": loss}, [])
 
     def summary(self, metrics: Row) -> str:
-        return f"KL to the teacher {number(metrics['kl'])}  length {metrics['completion_length'] or 0:.0f}"
+        length = metrics["completion_length"] or 0
+        return f"KL to the teacher {number(metrics['loss'])} a token  length {length:.0f}"
 
     def _options(self, name: int | str, done: int) -> RolloutOptions:
         seed, size = (self.settings.seed, name), self.settings.num_generations
