@@ -17,7 +17,7 @@ import torch
 from tests.processes import kill_at_random, start, status_of
 from tests.scenarios import assert_identical, make_inputs, record, train
 from tests.tiny import save_tiny
-from tests.tuning import tune
+from tests.tuning import PROMPTS, tune
 from tetherlm.memory import gauges
 from tetherlm.ops import linear
 
@@ -39,6 +39,8 @@ RAGGED_BUDGET_MIB, SETTLED_STEP, MOST_GROWTH = 1300, 20, 0.05
 def survive_kills(inputs, scenario, kills, chance):
     """A run that finishes between two kills is compared, and another is started."""
     options = {"max_steps": 4 * kills + 4, "eval_steps": 5}
+    if scenario == "own-agent":
+        options["eval_prompts"] = PROMPTS[:2]
     whole = train(inputs, scenario, inputs / f"{scenario}-whole", **options).output_dir
     done = during_saves = runs = 0
     while done < kills:

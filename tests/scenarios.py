@@ -161,8 +161,8 @@ def assert_identical(folder, expected):
     assert_same_weights(folder, expected)
     for name in ("metrics", "samples", "evals"):
         ours, theirs = logged(folder, name), logged(expected, name)
-        # The timing of tools changes the sampler's batches, and so its rounding.
-        if record(expected)["settings"].get("environment_factory"):
+        # The timing of tools and agents changes the sampler's batches, and so its rounding.
+        if any(map(record(expected)["settings"].get, ("environment_factory", "agent"))):
             gaps = [[row.pop("sampler_gap", 0) for row in rows] for rows in (ours, theirs)]
             assert gaps[0] == pytest.approx(gaps[1], abs=1e-5)
         assert ours == theirs, name
