@@ -126,19 +126,22 @@ def _learning(run: RunHistory) -> Diagnosis:
         return Diagnosis(question, "warn" if held_out else "good", "On the training prompts, yes", reasons)
     if training and training.fell:
         return Diagnosis(question, "bad", "No: training reward fell", [*reasons, _ON_FALLING_REWARD])
-    if late_mean(run, "tool_error_share") == 1:
-        reasons.append("Every tool call fails, so mend that first.")
-    elif (late_mean(run, "no_signal_share") or 0) > 0.5:
-        name = run.settings.get("pass_reward")
-        reasons.append(
-            advice_on_ties(late_mean(run, f"rewards/{name}" if name else [*run.reward_parts, ""][0]))
-        )
-    elif (late_mean(run, "kl") or 0) > _MOVED_NATS:
-        reasons.append("The model moved, but to no gain. Try a lower --beta, or more --prompts-per-step.")
-    else:
-        reasons.append(_ON_NO_CHANGE)
     enough_data = any(change and change.margin is not None for change in (held_out, training))
+    reasons.append(_what_to_try(run, enough_data))
     return Diagnosis(question, "unsure", "No clear change" if enough_data else "Too early to tell", reasons)
+
+
+def _what_to_try(run: RunHistory, enough_data: bool) -> str:
+    if late_mean(run, "tool_error_share") == 1:
+        return "Every tool call fails, so mend that first."
+    if (late_mean(run, "no_signal_share") or 0) > 0.5:
+        name = run.settings.get("pass_reward")
+        return advice_on_ties(late_mean(run, f"rewards/{name}" if name else next(iter(run.reward_parts), "")))
+    if not enough_data:
+        return "Try more steps."
+    if (late_mean(run, "kl") or 0) > _MOVED_NATS:
+        return "The model moved, but to no gain. Try a lower --beta, or more --prompts-per-step."
+    return _ON_NO_CHANGE
 
 
 def _noise_remark(change: Change) -> str:
