@@ -17,7 +17,7 @@ from benchmarks.step_trainers import QUIET_TRL, peak_bytes, train_with_callback
 from benchmarks.step_workloads import WORKLOADS, make_tokenizer, save_model
 from benchmarks.turns import end_turn, in_turns
 
-WORKLOAD, PAIRS, LENGTH = WORKLOADS["cpu"], 4, 128
+WORKLOAD, PAIRS, LENGTH = WORKLOADS["cpu"], 2, 128
 
 
 def make_pairs(count):
@@ -85,7 +85,7 @@ def timed(trainer, folder, steps, *settings):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=3, help="timed steps of each trainer")
-    parser.add_argument("--trl", type=int, nargs="+", default=[2, 4], help="TRL's micro-batches to try")
+    parser.add_argument("--trl", type=int, nargs="+", default=[1, 2], help="TRL's micro-batches to try")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

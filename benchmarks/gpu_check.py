@@ -2,7 +2,7 @@
 
 It prints one table, which belongs in any report of a GPU problem. Each check has its own process, so one
 that fails or hangs does not stop the rest. With --on-cpu everything runs shrunk, and the GPU's code is
-compiled for each kind of card, which takes about half an hour.
+compiled for each kind of card, which takes about a quarter of an hour on two cores.
 """
 
 import argparse
@@ -147,11 +147,17 @@ def compiles(check, *case):
     return 0 < needs <= has and not recompiled, f"{needs:.0f} of {has} KiB shared; {recompiled} recompiled"
 
 
+def compiled_row(check, capability, dtype, head_width):
+    name = f"sm_{capability}, {dtype}, heads of {head_width}: {check.replace('_', ' ')}"
+    print(f"Compiling for {name}", file=sys.stderr)
+    return attempt(name, compiles, check, capability, dtype, head_width)
+
+
 def compiled_rows():
-    for check, capability, dtype, head_width in COMPILED:
-        name = f"sm_{capability}, {dtype}, heads of {head_width}: {check.replace('_', ' ')}"
-        print(f"Compiling for {name}", file=sys.stderr)
-        yield attempt(name, compiles, check, capability, dtype, head_width)
+    """The first builds the library that the others share. Each takes a core, and a gigabyte or two."""
+    rows = [compiled_row(*case) for case in COMPILED[:1]]
+    with ThreadPoolExecutor(min(8, os.cpu_count())) as threads:
+        return rows + list(threads.map(lambda case: compiled_row(*case), COMPILED[1:]))
 
 
 def workload_for(device):

@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, Protocol
 
@@ -68,9 +68,8 @@ class _Display(logging.Handler):
             self._starts[stage] = now, done
         self._stage, self._called_at = stage, now
         note_activity("")
-        self._text = text = "  ".join(
-            filter(None, [_count(done, total), note, self._time_left(stage, done, total)])
-        )
+        parts = _count(done, total), note, self._time_left(stage, done, total)
+        self._text = text = "  ".join(filter(None, parts))
         pause = _SECONDS_BETWEEN_FRAMES if self._bar else _SECONDS_BETWEEN_LINES
         wanted = is_new if self._bar else bool(note) and done in (1, total)
         if not wanted and now - self._shown_at < pause:
@@ -109,8 +108,8 @@ class _Display(logging.Handler):
             if self._bar is None:
                 self._console.print(f"{self._stage} {self._text}".rstrip(), f"({news})")
                 continue
-            for task in self._bar.task_ids:
-                self._bar.update(task, note=f"{self._text}  ({news})")
+            with suppress(LookupError):  # The job may just have moved on to another stage.
+                self._bar.update(self._bar.task_ids[0], note=f"{self._text}  ({news})")
 
     def _time_left(self, stage: str, done: int, total: int | None) -> str:
         started, first = self._starts[stage]

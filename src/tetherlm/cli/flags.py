@@ -90,7 +90,7 @@ def _with_line_breaks(typed: str, latex: str) -> str:
 
 
 def _resumes_a_run_of_0_1(values: dict[str, Any]) -> bool:
-    """That release took \\n before any small letter for LaTeX, and its runs keep the settings they had."""
+    r"""That release took \n before any small letter for LaTeX, and its runs keep the settings they had."""
     with suppress(InputError, OSError, KeyError, TypeError):  # The job itself says what is wrong there.
         stored = record.read(expand_home(values["output_dir"])) or {}
         return stored["identity"]["old_rows"] and not values.get("overwrite")

@@ -24,12 +24,10 @@ class PairColumns(Columns):
 
     def __init__(self, located: Sequence[tuple[str, Record]], options: PairColumnOptions, _: bool) -> None:
         sample = Sample(located)
-        self._other_answers = [
-            _side_column(sample, options.rejected_column, "rejected_column", REJECTED_NAMES)
-        ]
-        self._sides = [_side_column(sample, options.answer_column, "answer_column", CHOSEN_NAMES)]
-        self._sides += self._other_answers
-        first = _read_side(self._sides[0], *located[0])
+        rejected = _side_column(sample, options.rejected_column, "rejected_column", REJECTED_NAMES)
+        chosen = _side_column(sample, options.answer_column, "answer_column", CHOSEN_NAMES)
+        self._sides, self._other_answers = (chosen, rejected), [rejected]
+        first = _read_side(chosen, *located[0])
         self._has_whole_conversations = isinstance(first, list) and first[0]["role"] != "assistant"
         super().__init__(located, options, may_be_empty=True)
         self._may_be_empty = not (self._prompt or self._template)
