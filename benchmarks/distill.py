@@ -154,7 +154,7 @@ def main():
     parser.add_argument("--generations", type=int, default=8, help="completions of each prompt")
     parser.add_argument("--trl", type=int, nargs="+", default=[1, 2, 4], help="TRL's micro-batches to try")
     parser.add_argument("--steps", type=int, default=3, help="timed steps of each trainer")
-    parser.add_argument("--seconds", type=float, nargs="+", default=[40, 120], help="when to measure the KL")
+    parser.add_argument("--seconds", type=float, nargs="+", default=[35, 105], help="when to measure the KL")
     options = parser.parse_args()
     with options.questions.open() as file:
         rows = [
