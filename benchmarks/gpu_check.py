@@ -2,7 +2,7 @@
 
 It prints one table, which belongs in any report of a GPU problem. Each check has its own process, so one
 that fails or hangs does not stop the rest. With --on-cpu everything runs shrunk, and the GPU's code is
-compiled for each kind of card, which takes about a quarter of an hour on two cores.
+compiled for each kind of card, which takes about ten minutes on two cores.
 """
 
 import argparse
