@@ -25,7 +25,7 @@ from benchmarks.step_trainers import QUIET_TRL, peak_bytes, train_with_callback
 from benchmarks.turns import end_turn, in_turns
 
 STUDENT, TEACHER = "distilbert/distilgpt2", "openai-community/gpt2"
-COMPLETIONS, LENGTH, LEARNING_RATE = 16, 64, 1e-4
+COMPLETIONS, LENGTH, LEARNING_RATE = 16, 64, 2e-5
 HELD_OUT = 32
 
 
